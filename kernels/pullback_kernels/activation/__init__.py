@@ -1,0 +1,1 @@
+"""Hand-written activation kernels. The others come from formulas: see `elementwise`."""

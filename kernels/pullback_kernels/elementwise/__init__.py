@@ -1,0 +1,1 @@
+"""Elementwise kernels, generated for each device from one formula."""

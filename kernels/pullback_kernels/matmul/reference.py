@@ -1,0 +1,9 @@
+"""The matrix product of the array library."""
+
+from pullback_kernels.runtime.arrays import Array
+
+
+def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
+    """(..., m, k) @ (..., k, n) + (n,). The leading axes broadcast."""
+    product = a @ b
+    return product if bias is None else product + bias

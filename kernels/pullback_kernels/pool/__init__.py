@@ -1,0 +1,1 @@
+"""Pooling over windows of NHWC images."""

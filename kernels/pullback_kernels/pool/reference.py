@@ -1,0 +1,35 @@
+"""Pooling as one pass over the output for each tap of the window.
+
+An argmax is the int64 index `(h * W + w) * C + c` within one image.
+"""
+
+import math
+
+from pullback_kernels.runtime.arrays import Array, namespace
+from pullback_kernels.window import Pair, Window
+
+
+def max_pool2d(x: Array, *, window: Window) -> tuple[Array, Array]:
+    """The maxima and where they are. The first NaN wins, or else the first of equal maxima."""
+    xp = namespace(x)
+    batch, height, width, channels = x.shape
+    shape = (batch, *window.positions(height, width), channels)
+    best, argmax = xp.zeros(shape, x.dtype), xp.full(shape, -1, "int64")
+    index = xp.arange(height * width * channels, dtype="int64").reshape(1, *x.shape[1:])
+    for _, outputs, inputs in window.taps(height, width):
+        old, new = best[outputs], x[inputs]
+        wins = (argmax[outputs] < 0) | (new > old) | ((new != new) & (old == old))
+        best[outputs] = xp.where(wins, new, old)
+        argmax[outputs] = xp.where(wins, index[inputs], argmax[outputs])
+    return best, argmax
+
+
+def max_pool2d_bp(dy: Array, argmax: Array, *, window: Window, image: Pair) -> Array:
+    """Each pixel gets the sum of `dy` over the windows that hold it and whose argmax names it."""
+    xp = namespace(dy)
+    shape = (*image, dy.shape[3])
+    dx = xp.zeros((dy.shape[0], *shape), dy.dtype)
+    index = xp.arange(math.prod(shape), dtype="int64").reshape(1, *shape)
+    for _, outputs, inputs in window.taps(*image):
+        dx[inputs] += xp.where(argmax[outputs] == index[inputs], dy[outputs], 0)
+    return dx
