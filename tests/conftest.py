@@ -1,0 +1,51 @@
+"""Fixtures that run a test on each device. `--device` narrows them, `--full` widens the samples."""
+
+import pytest
+
+DEVICES = ("cpu", "cuda-sim", "cuda")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=DEVICES, help="run only the tests of this device")
+    parser.addoption("--full", action="store_true", help="run every combination, not a sample")
+
+
+def pytest_collection_modifyitems(config, items):
+    chosen = config.getoption("--device")
+    if chosen:
+        items[:] = [item for item in items if _device_of(item) == chosen]
+
+
+def _device_of(item):
+    params = item.callspec.params if hasattr(item, "callspec") else {}
+    return params.get("device") or params.get("gpu_xp")
+
+
+def _require(request):
+    from pullback_kernels.runtime import sim
+    from pullback_kernels.runtime.cuda import gpu
+
+    if request.param == "cuda-sim" and sim.compiler() is None:
+        pytest.skip("cuda-sim needs a C++ compiler")
+    # Asked for by name, a missing GPU is a failure.
+    if request.param == "cuda" and not gpu.count() and not request.config.getoption("--device"):
+        pytest.skip("no GPU")
+    return request.param
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """The name of a device, which is also the default during the test."""
+    import pullback as pb
+
+    with pb.device(_require(request)):
+        yield request.param
+
+
+@pytest.fixture(params=DEVICES[1:])
+def gpu_xp(request):
+    """CuPy, or the simulator's stand-in for it."""
+    from pullback_kernels.runtime import sim
+    from pullback_kernels.runtime.cuda import gpu
+
+    return gpu.load() if _require(request) == "cuda" else sim.xp
