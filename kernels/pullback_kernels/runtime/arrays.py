@@ -1,0 +1,31 @@
+"""Which array library a raw array belongs to."""
+
+import sys
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any
+"""A NumPy array, a CuPy array or an array of the simulator."""
+
+_DEVICE_LIBRARIES = ("cupy", "pullback_kernels.runtime.sim.xp")
+_namespaces: dict[type, Any] = {np.ndarray: np}
+
+
+def namespace(x: Array) -> Any:
+    """`numpy`, `cupy` or the simulator's stand-in for it: the module whose functions take `x`."""
+    try:
+        return _namespaces[type(x)]
+    except KeyError:
+        return _namespaces.setdefault(type(x), _library_of(type(x)))
+
+
+def _library_of(kind: type) -> Any:
+    if issubclass(kind, np.ndarray | np.generic):
+        return np
+    # A library that was never imported has made no arrays.
+    for name in _DEVICE_LIBRARIES:
+        library = sys.modules.get(name)
+        if library is not None and issubclass(kind, library.ndarray):
+            return library
+    raise TypeError(f"expected a NumPy, CuPy or cuda-sim array, got {kind.__name__}")

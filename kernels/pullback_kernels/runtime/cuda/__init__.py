@@ -1,0 +1,17 @@
+"""Launching CUDA kernels, on a GPU through CuPy or on the simulator."""
+
+from pullback_kernels.runtime.cuda import gpu
+from pullback_kernels.runtime.cuda.arguments import strided
+from pullback_kernels.runtime.cuda.backend import multiprocessors
+from pullback_kernels.runtime.cuda.errors import CompileError, KernelError, Unavailable
+from pullback_kernels.runtime.cuda.kernel import CudaKernel
+
+__all__ = [
+    "CompileError",
+    "CudaKernel",
+    "KernelError",
+    "Unavailable",
+    "gpu",
+    "multiprocessors",
+    "strided",
+]

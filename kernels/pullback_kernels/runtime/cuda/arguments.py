@@ -1,0 +1,135 @@
+"""Checking a launch's arguments against the kernel's parameters."""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback_kernels.runtime.arrays import Array, namespace
+from pullback_kernels.runtime.cuda.signature import Parameter
+
+Converter = Callable[[Any], Any]
+
+
+class Strided(NamedTuple):
+    array: Array
+
+
+def strided(array: Array) -> Strided:
+    """Lets a kernel that follows strides take `array`: it gets a pointer to the first element."""
+    return Strided(array)
+
+
+def describe(kernel: str, parameter: Parameter) -> str:
+    return f"{kernel}: the argument for `{parameter.declaration}`"
+
+
+def common_device(kernel: str, arrays: Sequence[tuple[Parameter, Any]]) -> Array:
+    """The first of `arrays`, provided that all are arrays on one device."""
+    first = None
+    for parameter, array in arrays:
+        try:
+            xp = namespace(array)
+        except TypeError:
+            xp = None
+        if xp is None or xp is np:
+            advice = ": move it to the device first" if isinstance(array, np.ndarray) else ""
+            raise TypeError(
+                f"{describe(kernel, parameter)} must be an array on cuda or cuda-sim, or None, "
+                f"but is {_kind(array)}{advice}"
+            )
+        device = xp, array.data.device_id
+        if first is None:
+            first, first_device, first_name = array, device, parameter.name
+        elif device != first_device:
+            raise ValueError(
+                f"{describe(kernel, parameter)} is on {_device_name(*device)}, "
+                f"but `{first_name}` is on {_device_name(*first_device)}"
+            )
+    if first is None:
+        raise TypeError(f"{kernel}: no argument is an array, so there is no device to run on")
+    return first
+
+
+def converter(kernel: str, parameter: Parameter, t: np.dtype[Any] | None) -> Converter:
+    """A function that checks one argument and gives what the backend passes for it."""
+    subject = describe(kernel, parameter)
+    dtype = t if parameter.generic else parameter.dtype
+    if parameter.pointer:
+        reason = ", as the first `T` array has" if parameter.generic else ""
+        return _pointer(subject, dtype, reason)
+    if dtype is None:
+        return _struct(subject)
+    return _real(subject, dtype) if dtype.kind == "f" else _integer(subject, dtype)
+
+
+def _pointer(subject: str, dtype: np.dtype[Any] | None, reason: str) -> Converter:
+    def convert(array: Any) -> Array | None:
+        if array is None:
+            return None
+        if type(array) is Strided:
+            array = array.array
+        elif not array.flags.c_contiguous:
+            raise ValueError(
+                f"{subject} is not C-contiguous (shape {array.shape}, strides {array.strides}). "
+                "Copy it, or pass `strided(array)` if the kernel follows strides."
+            )
+        if dtype is not None and array.dtype != dtype:
+            raise TypeError(f"{subject} must have dtype {dtype}{reason}, but has {array.dtype}")
+        return array
+
+    return convert
+
+
+def _integer(subject: str, dtype: np.dtype[Any]) -> Converter:
+    low, high = (0, 1) if dtype.kind == "b" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+
+    def convert(value: Any) -> Any:
+        if not isinstance(value, int | np.integer | np.bool_):
+            raise TypeError(f"{subject} must be an integer, but is {_kind(value)}")
+        number = bool(value) if type(value) is np.bool_ else operator.index(value)
+        if not low <= number <= high:
+            raise OverflowError(f"{subject} is {number}, outside the range {low} to {high}")
+        return dtype.type(number)
+
+    return convert
+
+
+def _real(subject: str, dtype: np.dtype[Any]) -> Converter:
+    largest = float(np.finfo(dtype).max)
+
+    def convert(value: Any) -> Any:
+        if type(value) is dtype.type:
+            return value
+        if not isinstance(value, float | int | np.floating | np.integer | np.bool_):
+            raise TypeError(f"{subject} must be a real number, but is {_kind(value)}")
+        number = value if isinstance(value, int) else float(value)
+        if largest < abs(number) < math.inf:
+            raise OverflowError(f"{subject} is {value}, too large for {dtype}")
+        return dtype.type(number)
+
+    return convert
+
+
+def _struct(subject: str) -> Converter:
+    def convert(value: Any) -> Any:
+        if not (isinstance(value, np.ndarray | np.void) and value.dtype.names and not value.ndim):
+            raise TypeError(
+                f"{subject} is taken for a struct, so it must be a 0-d NumPy structured array, "
+                f"but is {_kind(value)}"
+            )
+        return np.asarray(value)
+
+    return convert
+
+
+def _kind(value: object) -> str:
+    if isinstance(value, np.ndarray):
+        return f"a NumPy array on the host (shape {value.shape}, {value.dtype})"
+    return "None" if value is None else f"of type {type(value).__name__}"
+
+
+def _device_name(xp: Any, card: int) -> str:
+    return f"cuda:{card}" if xp.__name__ == "cupy" else "cuda-sim"

@@ -1,0 +1,13 @@
+"""What can go wrong with a kernel, beyond bad arguments."""
+
+
+class CompileError(RuntimeError):
+    """A kernel could not be compiled. The message holds the compiler's."""
+
+
+class KernelError(RuntimeError):
+    """The simulator saw a kernel do something that is undefined on a GPU."""
+
+
+class Unavailable(RuntimeError):
+    """Something that a device needs is not installed. The message says how to get it."""

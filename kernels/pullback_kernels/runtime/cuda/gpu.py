@@ -1,0 +1,109 @@
+"""The calls to CuPy that only a real GPU can run: finding cards, compiling and launching."""
+
+import contextlib
+import functools
+import importlib
+from collections.abc import Sequence
+from typing import Any
+
+from pullback_kernels.runtime.cuda.backend import Dim3, Launcher, Program
+from pullback_kernels.runtime.cuda.errors import CompileError, Unavailable
+
+COMPILER_OPTIONS = ("--std=c++17",)
+
+_INSTALL = (
+    'In a clone of Pullback, run `pip install ".[cuda13]"`, or `pip install ".[cuda12]"` if '
+    "`nvidia-smi` shows CUDA 12."
+)
+_INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # cudaError_t
+_ALREADY_CURRENT = contextlib.nullcontext()
+
+
+@functools.cache
+def load() -> Any:
+    """The `cupy` module, with a card to run on. Otherwise raises `Unavailable`, saying why."""
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        problem = "is not installed" if error.name == "cupy" else f"fails to import ({error})"
+        raise Unavailable(f"cuda needs CuPy, which {problem}. {_INSTALL}") from error
+    runtime = cupy.cuda.runtime
+    try:
+        status = 0 if runtime.getDeviceCount() else _NO_DEVICE
+    except runtime.CUDARuntimeError as error:
+        status = error.status
+        if status not in (_INSUFFICIENT_DRIVER, _NO_DEVICE):
+            raise Unavailable(f"cuda cannot start: {error}. Check `nvidia-smi`.") from error
+    if status == _NO_DEVICE:
+        raise Unavailable(
+            "cuda needs an NVIDIA card, and the driver finds none. "
+            "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
+        )
+    if status == _INSUFFICIENT_DRIVER:
+        raise Unavailable(_driver_problem(runtime))
+    return cupy
+
+
+def _driver_problem(runtime: Any) -> str:
+    version = runtime.driverGetVersion()
+    if not version:
+        return (
+            "cuda needs NVIDIA's driver, which is not installed (CuPy is). On a machine with an "
+            "NVIDIA card, get it from https://www.nvidia.com/drivers and check `nvidia-smi`."
+        )
+    return (
+        f"NVIDIA's driver supports CUDA {version // 1000}.{version % 1000 // 10}, which is too old "
+        f"for the CuPy that is installed. Update the driver, or uninstall that CuPy. {_INSTALL}"
+    )
+
+
+def count() -> int:
+    """How many cards can be used: 0 if CuPy or the driver is missing."""
+    try:
+        return int(load().cuda.runtime.getDeviceCount())
+    except Unavailable:
+        return 0
+
+
+def describe(card: int) -> str:
+    """For example "NVIDIA H100 (sm_90, 132 multiprocessors, 79 GiB)"."""
+    found = load().cuda.runtime.getDeviceProperties(card)
+    name, size = found["name"].decode(), found["totalGlobalMem"] / 2**30
+    architecture = f"sm_{found['major']}{found['minor']}"
+    return f"{name} ({architecture}, {multiprocessors(card)} multiprocessors, {size:.0f} GiB)"
+
+
+@functools.cache
+def multiprocessors(card: int) -> int:
+    return int(load().cuda.runtime.getDeviceProperties(card)["multiProcessorCount"])
+
+
+def using(card: int) -> contextlib.AbstractContextManager[Any]:
+    """Makes `card` the current one."""
+    cuda = load().cuda
+    return _ALREADY_CURRENT if cuda.runtime.getDevice() == card else cuda.Device(card)
+
+
+def current_stream() -> int:
+    """The handle of CuPy's current stream on the current card."""
+    return int(load().cuda.get_current_stream().ptr)
+
+
+def build(program: Program) -> Launcher:
+    cupy = load()
+    # CuPy compiles it for each card on first use, and keeps the result on disk.
+    kernel = cupy.RawKernel(program.code, program.name, options=COMPILER_OPTIONS)
+
+    def launch(card: int, grid: Dim3, block: Dim3, shared_bytes: int, args: Sequence[Any]) -> None:
+        with using(card):
+            try:
+                if shared_bytes and shared_bytes > kernel.max_dynamic_shared_size_bytes:
+                    kernel.max_dynamic_shared_size_bytes = shared_bytes
+                kernel(grid, block, tuple(args), shared_mem=shared_bytes)
+            except cupy.cuda.compiler.CompileException as error:
+                raise CompileError(f"{program.name} does not compile:\n{error}") from None
+            except cupy.cuda.driver.CUDADriverError as error:
+                error.add_note(f"while launching {program.name}[{grid}, {block}, {shared_bytes}]")
+                raise
+
+    return launch

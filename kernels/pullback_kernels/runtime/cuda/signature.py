@@ -1,0 +1,131 @@
+"""Reading a kernel's parameters from its source, since CUDA itself checks no argument."""
+
+import re
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback_kernels.runtime.cuda.errors import CompileError
+
+C_TYPES: dict[np.dtype[Any], str] = {
+    np.dtype("bool"): "bool",
+    np.dtype("int8"): "signed char",
+    np.dtype("int16"): "short",
+    np.dtype("int32"): "int",
+    np.dtype("int64"): "long long",
+    np.dtype("uint8"): "unsigned char",
+    np.dtype("uint16"): "unsigned short",
+    np.dtype("uint32"): "unsigned int",
+    np.dtype("uint64"): "unsigned long long",
+    np.dtype("float32"): "float",
+    np.dtype("float64"): "double",
+}
+
+_INTEGER_WORDS = {"signed", "unsigned", "char", "short", "int", "long"}
+_NAMED_TYPES = {
+    "bool": "bool",
+    "float": "float32",
+    "double": "float64",
+    "half": "float16",
+    "__half": "float16",
+    "size_t": "uintp",
+    "ptrdiff_t": "intp",
+    **{f"{u}int{bits}_t": f"{u}int{bits}" for u in ("", "u") for bits in (8, 16, 32, 64)},
+}
+_QUALIFIERS = {"const", "volatile", "struct", "__restrict__", "__restrict", "__grid_constant__"}
+_VECTOR = re.compile(r"(u?)(char|short|int|longlong|long|float|double)[1-4]")
+
+_COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
+_PARENTHESES = r"\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)"
+_KERNEL = re.compile(
+    rf"__global__\s(?P<attributes>(?:\s|void\b|__\w+__\s*{_PARENTHESES})*)"
+    rf"(?P<name>\w+)\s*(?P<parameters>{_PARENTHESES})\s*\{{"
+)
+_LAUNCH_BOUNDS = re.compile(rf"__launch_bounds__\s*({_PARENTHESES})")
+_TOP_LEVEL_ITEM = re.compile(r"(?:<(?:[^<>]|<[^<>]*>)*>|[^,])+")
+_DECLARATION = re.compile(r"(?P<type>.*[\s*>])(?P<name>\w+)\s*(?P<array>\[\w*\])?", re.DOTALL)
+_ALIASES = (
+    re.compile(r"\busing\s+(?P<name>\w+)\s*=(?P<type>[^;{]+);"),
+    re.compile(r"\btypedef\s+(?P<type>[^;{]+[\s*])(?P<name>\w+)\s*;"),
+    re.compile(r"#\s*define[ \t]+(?P<name>\w+)[ \t]+(?P<type>[^\n]+)"),
+)
+
+
+class Parameter(NamedTuple):
+    name: str
+    declaration: str
+    pointer: bool
+    generic: bool  # of type `T`
+    dtype: np.dtype[Any] | None  # None for `T`, `void` and structs
+
+
+class Signature(NamedTuple):
+    parameters: tuple[Parameter, ...]
+    launch_bounds: str
+    needs_t: bool  # whether any kernel in the same source is generic
+
+
+def parse(code: str, name: str) -> Signature:
+    code = _COMMENT_OR_STRING.sub(lambda found: '"C"' if found[0] == '"C"' else " ", code)
+    kernels = {found["name"]: found for found in _KERNEL.finditer(code)}
+    if name not in kernels:
+        raise CompileError(
+            f'{name}: the source has no `extern "C" __global__ void {name}(...) {{`. '
+            f"Its kernels are: {', '.join(kernels) or 'none'}."
+        )
+    kernel = kernels[name]
+    before = code[: kernel.start()]
+    # The simulator would not mind, but a GPU could not find the kernel under its mangled name.
+    if not re.search(r'extern\s*"C"\s*(\{|[^;{}]*$)', before):
+        raise CompileError(f'{name}: the kernel must be declared `extern "C"`')
+
+    aliases = {found["name"]: found["type"] for form in _ALIASES for found in form.finditer(before)}
+    declarations = _TOP_LEVEL_ITEM.findall(kernel["parameters"][1:-1].strip())
+    bounds = _LAUNCH_BOUNDS.search(code, _statement_start(before), kernel.start("name"))
+    return Signature(
+        tuple(_parameter(name, text, aliases) for text in declarations if text != "void"),
+        bounds[1][1:-1] if bounds else "",
+        "T" not in aliases and any(re.search(r"\bT\b", k["parameters"]) for k in kernels.values()),
+    )
+
+
+def _statement_start(code: str) -> int:
+    return max(code.rfind(";"), code.rfind("}")) + 1
+
+
+def _parameter(kernel: str, declaration: str, aliases: dict[str, str]) -> Parameter:
+    declaration = " ".join(declaration.split())
+    parts = _DECLARATION.fullmatch(declaration)
+    if parts is None or "&" in declaration or parts["name"] in _INTEGER_WORDS | _QUALIFIERS:
+        raise CompileError(
+            f"{kernel}: cannot read the parameter `{declaration}`. "
+            "Each must be a named number, pointer or struct."
+        )
+    words = _expand(parts["type"], aliases)
+    depth = words.count("*") + bool(parts["array"])
+    words = [word for word in words if word != "*"]
+    if depth > 1:
+        return Parameter(parts["name"], declaration, True, False, np.dtype(np.uintp))
+    if depth and len(words) == 1 and (vector := _VECTOR.fullmatch(words[0])):
+        words = ["unsigned"] * len(vector[1]) + vector[2].replace("longlong", "long long").split()
+    return Parameter(parts["name"], declaration, bool(depth), words == ["T"], _dtype(words))
+
+
+def _expand(c_type: str, aliases: dict[str, str]) -> list[str]:
+    """The words and stars of a type, without qualifiers, namespaces or aliases."""
+    words = []
+    for word in re.findall(r"\w+|\*", re.sub(r"\w*::", "", c_type)):
+        if word in aliases:
+            words += _expand(aliases[word], {k: v for k, v in aliases.items() if k != word})
+        elif word not in _QUALIFIERS:
+            words.append(word)
+    return words
+
+
+def _dtype(words: list[str]) -> np.dtype[Any] | None:
+    if words and _INTEGER_WORDS.issuperset(words):
+        longs = words.count("long")
+        code = "b" if "char" in words else "h" if "short" in words else "ilq"[min(longs, 2)]
+        return np.dtype(code.upper() if "unsigned" in words else code)
+    named = _NAMED_TYPES.get(" ".join(words))
+    return np.dtype(named) if named else None

@@ -1,0 +1,84 @@
+"""Errors that a device finds, such as a label out of range.
+
+Raising at once would make the host wait for the device. So the device writes the first fault in a
+flag, carries on within bounds, and the error is raised by the next read on the host.
+"""
+
+import itertools
+from typing import Any, NoReturn
+
+import numpy as np
+
+from pullback_kernels.runtime.arrays import Array, namespace
+
+_Device = tuple[Any, int]  # the array library and the card
+
+_codes = itertools.count(1)
+_checks: dict[int, "Check"] = {}
+_flags: dict[_Device, Array] = {}  # int64 (code, value, limit); a code of 0 means no fault
+_armed: dict[_Device, Array] = {}  # the flags that may have changed since the host last looked
+
+
+class Check:
+    """One kind of fault. Make it at module level; `message` may hold `{value}` and `{limit}`."""
+
+    def __init__(self, message: str) -> None:
+        self.message = message
+        self.code = next(_codes)
+        _checks[self.code] = self
+
+    def fail(self, value: int, limit: int) -> NoReturn:
+        raise IndexError(self.message.format(value=value, limit=limit))
+
+    def arm(self, like: Array) -> tuple[Array, int]:
+        """The flag of the device that holds `like`, and the code, for `pb::report` (faults.cuh)."""
+        device = _device_of(like)
+        flag = _flags.get(device)
+        if flag is None:
+            with like.device:
+                flag = _flags.setdefault(device, namespace(like).zeros(3, np.int64))
+        _armed[device] = flag
+        return flag, self.code
+
+    def clamp(self, indices: Array, low: int, high: int) -> Array:
+        """`indices`, safe to use: one outside [low, high) is a fault, which a device clips."""
+        if not indices.size:
+            return indices
+        xp = namespace(indices)
+        if xp is np:
+            if indices.min() < low or indices.max() >= high:
+                flat = indices.ravel()
+                self.fail(int(flat[(flat < low) | (flat >= high)][0]), high)
+            return indices
+
+        flag, code = self.arm(indices)
+        wide = indices.astype(np.int64, copy=False)
+        clipped = wide.clip(low, high - 1)
+        outside = (wide < low) | (wide >= high)
+        first_fault = outside.any() & (flag[0] == 0)
+        for slot, news in enumerate((code, wide.take(outside.argmax()), high)):
+            flag[slot] = xp.where(first_fault, news, flag[slot])
+        return clipped.astype(indices.dtype, copy=False)
+
+
+def pending(like: Array) -> Array | None:
+    """A 0-d device array that is nonzero after a fault, or None if there cannot have been one."""
+    flag = _armed.get(_device_of(like)) if _armed else None
+    return None if flag is None else flag[0]
+
+
+def raise_pending(like: Array) -> None:
+    """Raises, once, the first fault on the device that holds `like`."""
+    flag = _armed.pop(_device_of(like), None) if _armed else None
+    if flag is None:
+        return
+    code, value, limit = flag.get().tolist()
+    if code:
+        with flag.device:
+            flag.fill(0)
+        _checks[code].fail(value, limit)
+
+
+def _device_of(array: Array) -> _Device:
+    xp = namespace(array)
+    return xp, 0 if xp is np else array.data.device_id

@@ -1,0 +1,42 @@
+// What a compiled kernel (device.h) and the scheduler (scheduler.cpp) know of each other.
+#pragma once
+
+struct alignas(4) uint3 {
+  unsigned x, y, z;
+};
+
+namespace pb_sim {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kMaxThreads = 1024;
+constexpr unsigned kMaxStaticShared = 48 << 10;
+constexpr unsigned kMaxShared = 227 << 10;  // static and dynamic together, as on sm_90
+constexpr unsigned kSharedGuard = 4096;
+
+// One `__syncthreads()` in the source.
+struct Site {
+  int id;
+  const char* location;
+};
+
+enum class WarpOp { kSync, kVote, kShuffle, kShuffleUp, kShuffleDown, kShuffleXor };
+
+struct Kernel {
+  // Set by the kernel's module.
+  void (*run)(void** arguments);
+  char* (*static_shared)();  // some address inside it, for the calling OS thread
+  char* dynamic_shared;
+  unsigned max_threads;
+
+  // Set by the scheduler.
+  uint3 thread, block, block_size, grid_size;
+  int lane;
+  // Waits for the block, and counts the threads whose `vote` is true.
+  int (*barrier)(Site site, bool vote);
+  // Waits for the lanes in `mask`. Gives the `value` of lane `source`, or the ballot for a vote.
+  unsigned long long (*exchange)(WarpOp op, unsigned mask, unsigned long long value, int source);
+  // Ends the launch with an error.
+  void (*fail)(const char* format, ...);
+};
+
+}  // namespace pb_sim

@@ -1,0 +1,127 @@
+"""Running CUDA C++ on the host: device.h stands in for CUDA, and scheduler.cpp for the card."""
+
+import contextlib
+import contextvars
+import ctypes
+import functools
+import re
+import sys
+import threading
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback_kernels.runtime.cuda.backend import Dim3, Launcher, Program
+from pullback_kernels.runtime.cuda.errors import CompileError, KernelError
+from pullback_kernels.runtime.sim import memory, toolchain
+from pullback_kernels.runtime.sim.array import SimArray
+
+THREAD_ORDERS = ("ascending", "descending", "shuffled")  # as `Order` in scheduler.cpp
+MULTIPROCESSORS = 4
+
+device_lock = threading.RLock()  # there is one card, and it runs one kernel at a time
+_order = contextvars.ContextVar("thread_order", default=0)
+
+# As in NVRTC, there are no system headers. Linking the C++ library would take longer than
+# compiling. The sanitizers report to device.h, so they need no library either.
+_KERNEL_FLAGS: tuple[str, ...] = ("-O1", "-nostdinc", "-w")
+if sys.platform == "linux":
+    _KERNEL_FLAGS += ("-fsanitize=alignment,bounds", "-fno-sanitize-recover=all")
+    _KERNEL_FLAGS += ("-nostdlib", "-lm", "-lgcc")
+
+_EXTERN_SHARED = re.compile(
+    r"\bextern\s+(?P<front>(?:\w+(?:\([^;]*?\))?\s+)*?)__shared__\s+(?P<type>[^;\[]*?)"
+    r"(?P<name>\w+)\s*\[\s*\](?P<rows>[^;]*);"
+)
+_ALIGNMENT = re.compile(r"\b(?:__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)")
+
+
+@contextlib.contextmanager
+def thread_order(order: str) -> Iterator[None]:
+    """Sets the order in which threads, warps and blocks run. A right kernel does not mind."""
+    if order not in THREAD_ORDERS:
+        raise ValueError(f"thread_order: expected one of {THREAD_ORDERS}, got {order!r}")
+    token = _order.set(THREAD_ORDERS.index(order))
+    try:
+        yield
+    finally:
+        _order.reset(token)
+
+
+def multiprocessors(card: int) -> int:
+    return MULTIPROCESSORS
+
+
+def build(program: Program) -> Launcher:
+    module = _compile(program)
+    module.pb_sim_kernel.restype = ctypes.c_void_p
+    kernel = module.pb_sim_kernel()
+    sizes = [module.pb_sim_parameter_size(i) for i in range(len(program.parameters))]
+    labels = [f"`{declaration}`" for declaration in program.parameters]
+
+    def launch(card: int, grid: Dim3, block: Dim3, shared_bytes: int, args: Sequence[Any]) -> None:
+        values = [_by_value(arg) for arg in args]
+        for label, size, value in zip(labels, sizes, values, strict=True):
+            if value.nbytes != size:
+                raise TypeError(
+                    f"{program.name}: {label} has {size} bytes, but its argument has "
+                    f"{value.nbytes} ({value.dtype}). Does the dtype lack `align=True`?"
+                )
+        addresses = (ctypes.c_void_p * len(values))(*map(memory.address, values))
+        shape = (ctypes.c_uint * 6)(*grid, *block)
+        with device_lock:
+            failure = scheduler().pb_sim_launch(
+                kernel, addresses, shape, shared_bytes, _order.get()
+            )
+            check_guards(program.name, zip(labels, args, strict=True))
+        if failure:
+            raise KernelError(f"{program.name}: {failure.decode(errors='replace')}")
+
+    return launch
+
+
+def check_guards(kernel: str, arguments: Iterable[tuple[str, Any]]) -> None:
+    """Raises if the kernel wrote outside any of its arrays."""
+    overruns = [
+        f"{damage} of {label} (shape {arg.shape}, {arg.dtype})"
+        for label, arg in arguments
+        if isinstance(arg, SimArray) and (damage := arg._allocation.take_damage())
+    ]
+    if overruns:
+        raise KernelError(f"{kernel}: wrote {' and '.join(overruns)}")
+
+
+@functools.cache
+def scheduler(*flags: str) -> ctypes.CDLL:
+    code = (toolchain.HERE / "scheduler.cpp").read_text("utf-8")
+    # Fortified longjmp mistakes a jump between fibers for a corrupt stack.
+    library = toolchain.load("scheduler", code, ("-O2", "-U_FORTIFY_SOURCE", "-pthread", *flags))
+    library.pb_sim_launch.argtypes = [*[ctypes.c_void_p] * 3, ctypes.c_size_t, ctypes.c_int]
+    library.pb_sim_launch.restype = ctypes.c_char_p
+    return library
+
+
+def _compile(program: Program) -> ctypes.CDLL:
+    code = (
+        f'#include "device.h"\n{_EXTERN_SHARED.sub(_dynamic_shared, program.code)}\n'
+        f"PB_SIM_EXPORT({program.name}, {program.launch_bounds})\n"
+    )
+    try:
+        listings = {f"{program.name}.cu": program.listing}
+        return toolchain.load(program.name, code, _KERNEL_FLAGS, listings)
+    except OSError as error:  # such as a function that is declared and never defined
+        raise CompileError(f"{program.name} does not load: {error}") from None
+
+
+def _dynamic_shared(found: re.Match[str]) -> str:
+    """`extern __shared__ T name[];` has no equivalent that a macro could give."""
+    element = " ".join(_ALIGNMENT.sub("", found["front"] + found["type"]).split())
+    pointer = f"reinterpret_cast<{element} (*){found['rows'].strip()}>(pb_sim::dynamic_shared)"
+    return f"auto* const {found['name']} = {pointer};" + "\n" * found[0].count("\n")
+
+
+def _by_value(arg: Any) -> Any:
+    if arg is None or isinstance(arg, SimArray):
+        return np.array(0 if arg is None else arg.data.ptr, np.uintp)
+    return np.array(arg)

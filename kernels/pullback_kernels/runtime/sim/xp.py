@@ -1,0 +1,71 @@
+"""Stands in for the `cupy` module. What is not defined here comes from the lists in `surface`."""
+
+import operator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback_kernels.runtime.sim import array as _array
+from pullback_kernels.runtime.sim import functions as _functions
+
+ndarray = _array.SimArray
+
+
+def __getattr__(name: str) -> Any:
+    return globals().setdefault(name, _functions.look_up(name))
+
+
+def empty(shape: Any, dtype: Any = float, order: str = "C") -> Any:
+    """An array full of poison: NaN, or a wild integer."""
+    shape = tuple(map(operator.index, shape if np.iterable(shape) else (shape,)))
+    axes = [*range(len(shape))]
+    return _poisoned(shape, dtype, axes[::-1] if order == "F" else axes)
+
+
+def empty_like(prototype: Any, dtype: Any = None, order: str = "K", shape: Any = None) -> Any:
+    dtype = prototype.dtype if dtype is None else dtype
+    if shape is not None:
+        return empty(shape, dtype, order)
+    return _poisoned(prototype.shape, dtype, _array.axes_in_memory(prototype, order))
+
+
+def _poisoned(shape: tuple[int, ...], dtype: Any, axes: list[int]) -> _array.SimArray:
+    fresh = _array.allocate(shape, np.dtype(dtype), axes)
+    fresh._allocation.poison()
+    return fresh
+
+
+def array(obj: Any, dtype: Any = None, copy: Any = True, order: Any = "K") -> Any:
+    order = order or "K"
+    if isinstance(obj, ndarray):
+        same: Any = obj
+        return same.astype(obj.dtype if dtype is None else dtype, order=order, copy=copy is True)
+    if copy is False:
+        raise ValueError("cuda-sim: moving an array to the device needs a copy")
+    values = np.asarray(_on_host(obj), dtype)
+    values = values.astype(values.dtype.newbyteorder("="), copy=False)
+    # From the host, CuPy keeps Fortran order and no other permutation.
+    return _array.upload(values, "A" if order == "K" else order)
+
+
+def _on_host(obj: Any) -> Any:
+    if isinstance(obj, list | tuple):
+        return [_on_host(item) for item in obj]
+    return obj._values if isinstance(obj, ndarray) else obj
+
+
+def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: Any = None) -> Any:
+    return array(a, dtype, copy, order)
+
+
+def asnumpy(a: Any, *, order: Any = "C") -> NDArray[Any]:
+    return a.get(order) if isinstance(a, ndarray) else np.asarray(a, order=order)
+
+
+def result_type(*arrays_and_dtypes: Any) -> np.dtype[Any]:
+    return np.result_type(*(x.dtype if isinstance(x, ndarray) else x for x in arrays_and_dtypes))
+
+
+def can_cast(from_: Any, to: Any, casting: Any = "safe") -> Any:
+    return np.can_cast(from_.dtype if isinstance(from_, ndarray) else from_, to, casting)
