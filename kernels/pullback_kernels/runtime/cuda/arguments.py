@@ -1,7 +1,6 @@
 """Checking a launch's arguments against the kernel's parameters."""
 
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,40 +21,41 @@ def strided(array: Array) -> Strided:
     return Strided(array)
 
 
-def describe(kernel: str, parameter: Parameter) -> str:
-    return f"{kernel}: the argument for `{parameter.declaration}`"
+def label(parameter: Parameter) -> str:
+    return f"the argument for `{parameter.declaration}`"
 
 
-def common_device(kernel: str, arrays: Sequence[tuple[Parameter, Any]]) -> Array:
-    """The first of `arrays`, provided that all are arrays on one device."""
-    first = None
-    for parameter, array in arrays:
-        try:
-            xp = namespace(array)
-        except TypeError:
-            xp = None
-        if xp is None or xp is np:
-            advice = ": move it to the device first" if isinstance(array, np.ndarray) else ""
-            raise TypeError(
-                f"{describe(kernel, parameter)} must be an array on cuda or cuda-sim, or None, "
-                f"but is {_kind(array)}{advice}"
-            )
-        device = xp, array.data.device_id
-        if first is None:
-            first, first_device, first_name = array, device, parameter.name
-        elif device != first_device:
-            raise ValueError(
-                f"{describe(kernel, parameter)} is on {_device_name(*device)}, "
-                f"but `{first_name}` is on {_device_name(*first_device)}"
-            )
-    if first is None:
+def common_device(kernel: str, arrays: Sequence[tuple[str, Any]]) -> Array:
+    """The first of the labelled `arrays`, provided that all are arrays on one device."""
+    if not arrays:
         raise TypeError(f"{kernel}: no argument is an array, so there is no device to run on")
+    first_label, first = arrays[0]
+    expected = _device_of(kernel, first_label, first)
+    for other_label, other in arrays[1:]:
+        if (found := _device_of(kernel, other_label, other)) != expected:
+            raise ValueError(
+                f"{kernel}: {other_label} is on {_device_name(*found)}, "
+                f"but {first_label} is on {_device_name(*expected)}"
+            )
     return first
+
+
+def _device_of(kernel: str, label: str, array: Any) -> tuple[Any, int]:
+    try:
+        xp = namespace(array)
+    except TypeError:
+        xp = np
+    if xp is np:
+        advice = ": move it to the device first" if isinstance(array, np.ndarray) else ""
+        raise TypeError(
+            f"{kernel}: {label} must be an array on cuda or cuda-sim, but is {_kind(array)}{advice}"
+        )
+    return xp, array.data.device_id
 
 
 def converter(kernel: str, parameter: Parameter, t: np.dtype[Any] | None) -> Converter:
     """A function that checks one argument and gives what the backend passes for it."""
-    subject = describe(kernel, parameter)
+    subject = f"{kernel}: {label(parameter)}"
     dtype = t if parameter.generic else parameter.dtype
     if parameter.pointer:
         reason = ", as the first `T` array has" if parameter.generic else ""
@@ -89,7 +89,7 @@ def _integer(subject: str, dtype: np.dtype[Any]) -> Converter:
     def convert(value: Any) -> Any:
         if not isinstance(value, int | np.integer | np.bool_):
             raise TypeError(f"{subject} must be an integer, but is {_kind(value)}")
-        number = bool(value) if type(value) is np.bool_ else operator.index(value)
+        number = int(value)
         if not low <= number <= high:
             raise OverflowError(f"{subject} is {number}, outside the range {low} to {high}")
         return dtype.type(number)

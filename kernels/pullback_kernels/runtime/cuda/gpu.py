@@ -11,7 +11,7 @@ from pullback_kernels.runtime.cuda.errors import CompileError, Unavailable
 
 COMPILER_OPTIONS = ("--std=c++17",)
 
-_INSTALL = (
+INSTALL = (
     'In a clone of Pullback, run `pip install ".[cuda13]"`, or `pip install ".[cuda12]"` if '
     "`nvidia-smi` shows CUDA 12."
 )
@@ -26,7 +26,7 @@ def load() -> Any:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
         problem = "is not installed" if error.name == "cupy" else f"fails to import ({error})"
-        raise Unavailable(f"cuda needs CuPy, which {problem}. {_INSTALL}") from error
+        raise Unavailable(f"cuda needs CuPy, which {problem}. {INSTALL}") from error
     runtime = cupy.cuda.runtime
     try:
         status = 0 if runtime.getDeviceCount() else _NO_DEVICE
@@ -53,7 +53,7 @@ def _driver_problem(runtime: Any) -> str:
         )
     return (
         f"NVIDIA's driver supports CUDA {version // 1000}.{version % 1000 // 10}, which is too old "
-        f"for the CuPy that is installed. Update the driver, or uninstall that CuPy. {_INSTALL}"
+        f"for the CuPy that is installed. Update the driver, or uninstall that CuPy. {INSTALL}"
     )
 
 

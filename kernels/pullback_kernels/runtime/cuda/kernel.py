@@ -60,7 +60,10 @@ class CudaKernel:
             self._code = assemble(source, f"{name}.cu", None, defines)
         self._signature = signature.parse(self._code, name)
         self._parameters = self._signature.parameters
-        self._pointers = [(i, p) for i, p in enumerate(self._parameters) if p.pointer]
+        self._pointers = {
+            i: arguments.label(p) for i, p in enumerate(self._parameters) if p.pointer
+        }
+        self._t_pointers = [i for i in self._pointers if self._parameters[i].generic]
         self._converters: dict[_DType, list[Converter]] = {}
         self._launchers: dict[tuple[Backend, _DType], Launcher] = {}
         self.generic = any(parameter.generic for parameter in self._parameters)
@@ -98,13 +101,10 @@ class CudaKernel:
     def _launch(self, grid: Dim3, block: Dim3, shared_bytes: int, *args: Any) -> None:
         if len(args) != len(self._parameters):
             raise TypeError(f"{self!r} takes {len(self._parameters)} arguments, got {len(args)}")
-        arrays = [
-            (parameter, args[i].array if type(args[i]) is Strided else args[i])
-            for i, parameter in self._pointers
-            if args[i] is not None
-        ]
+        bare = [arg.array if type(arg) is Strided else arg for arg in args]
+        arrays = [(label, bare[i]) for i, label in self._pointers.items() if bare[i] is not None]
         like = arguments.common_device(self.name, arrays)
-        t = next((a.dtype for p, a in arrays if p.generic), None) if self.generic else None
+        t = next((bare[i].dtype for i in self._t_pointers if bare[i] is not None), None)
         converters = self._converters.get(t) or self._make_converters(t)
         values = [convert(arg) for convert, arg in zip(converters, args, strict=True)]
         if not all(grid):

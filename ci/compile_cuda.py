@@ -1,0 +1,110 @@
+"""Compiles every CUDA kernel with NVRTC, which needs no GPU. Fails on an error or a spill."""
+
+import importlib
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from importlib.util import find_spec
+from typing import NamedTuple
+
+import pullback_kernels
+from pullback_kernels.runtime.cuda import CudaKernel, gpu
+
+# Real architectures: the virtual `compute_80` stops at PTX, before registers are assigned.
+ARCHITECTURES = ("sm_80", "sm_90")
+DTYPES = ("float32", "float64")
+
+_SPILL = re.compile(
+    r"Function properties for (\S+)\s[^\n]*?(\d+) bytes spill stores, (\d+) bytes spill loads"
+)
+
+
+class Job(NamedTuple):
+    """One compilation, which serves all the kernels that share a source and its defines."""
+
+    code: str
+    architecture: str
+
+
+def module_kernels() -> Iterator[CudaKernel]:
+    """The kernels in each family's `cuda` module, alone or in containers."""
+    for family in pkgutil.iter_modules(pullback_kernels.__path__, "pullback_kernels."):
+        if family.ispkg and find_spec(f"{family.name}.cuda"):
+            yield from kernels_in(vars(importlib.import_module(f"{family.name}.cuda")))
+
+
+def generated_kernels() -> Iterable[CudaKernel]:
+    """The kernels that exist only as generated source."""
+    return ()
+
+
+def kernels_in(value: object) -> Iterator[CudaKernel]:
+    if isinstance(value, CudaKernel):
+        yield value
+    elif isinstance(value, Mapping):
+        yield from kernels_in([item for key, item in value.items() if key != "__builtins__"])
+    elif isinstance(value, tuple | list):
+        for item in value:
+            yield from kernels_in(item)
+
+
+def check(kernels: Iterable[CudaKernel]) -> list[str]:
+    """What is wrong with `kernels`, on any architecture and for any dtype."""
+    labels: dict[Job, set[str]] = {}
+    for kernel in kernels:
+        for dtype in DTYPES if kernel.generic else (None,):
+            for architecture in ARCHITECTURES:
+                job = Job(kernel.program(dtype).code, architecture)
+                labels.setdefault(job, set()).add(
+                    f"{kernel.name}<{dtype or ''}>".removesuffix("<>")
+                )
+    with ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC runs without the interpreter's lock
+        return [
+            f"{', '.join(sorted(labels[job]))} for {job.architecture}: {problem}"
+            for job, problems in zip(labels, pool.map(_problems, labels), strict=True)
+            for problem in problems
+        ]
+
+
+def _problems(job: Job) -> list[str]:
+    compiled, log = compile_with_nvrtc(job.code, job.architecture)
+    if not compiled:
+        return [f"does not compile\n{log}"]
+    report = _SPILL.findall(log)
+    if not report:
+        return [f"ptxas said nothing of spills, so they cannot be ruled out\n{log}"]
+    return [
+        f"{function} spills registers ({stores} bytes stored, {loads} loaded)"
+        for function, stores, loads in report
+        if int(stores) or int(loads)
+    ]
+
+
+def compile_with_nvrtc(code: str, architecture: str) -> tuple[bool, str]:
+    """Whether `code` compiles with the options that CuPy would use, and the compiler's log."""
+    nvrtc = importlib.import_module("cuda.bindings.nvrtc")
+    options = [*gpu.COMPILER_OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"]
+    _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernel.cu", 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        nvrtc.nvrtcGetProgramLog(program, log)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    return status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.rstrip(b"\0").decode(errors="replace")
+
+
+def main() -> int:
+    kernels = [*module_kernels(), *generated_kernels()]
+    problems = check(kernels) if kernels else ["no kernels were found"]
+    for problem in problems:
+        print(problem, file=sys.stderr)
+    print(f"{len(kernels)} kernels for {' and '.join(ARCHITECTURES)}: {len(problems)} problems")
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,100 @@
+"""cuBLAS through ctypes, since CuPy's own binding refuses to run while a graph is captured."""
+
+import ctypes
+import functools
+import importlib
+import threading
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback_kernels.runtime.arrays import Array
+from pullback_kernels.runtime.cuda import gpu
+from pullback_kernels.runtime.cuda.errors import Unavailable
+
+OP_N, OP_T = 0, 1  # cublasOperation_t
+INT_MAX = 2**31 - 1
+
+_WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
+_ROUTINES = {
+    np.dtype(np.float32): ("cublasSgemmStridedBatched", ctypes.c_float),
+    np.dtype(np.float64): ("cublasDgemmStridedBatched", ctypes.c_double),
+}
+_lock = threading.Lock()  # a handle's stream and workspace must hold until the product is queued
+
+
+class Matrices(NamedTuple):
+    """Column-major matrices in device memory. The distances are in elements."""
+
+    address: int
+    leading: int  # from one column to the next
+    stride: int  # from one matrix to the next
+
+
+class Gemm(NamedTuple):
+    """`c = op_a(a) @ op_b(b) + beta * c` for `batch` matrices, (m, k) by (k, n)."""
+
+    op_a: int
+    op_b: int
+    m: int
+    n: int
+    k: int
+    a: Matrices
+    b: Matrices
+    beta: float
+    c: Matrices
+    batch: int
+
+
+def gemm(call: Gemm, arrays: Sequence[Array]) -> None:
+    """Queues the product on CuPy's current stream. `arrays` are those that it points into."""
+    name, real = _ROUTINES[arrays[0].dtype]
+    card = arrays[0].data.device_id
+    with _lock, gpu.using(card):
+        library, handle = _library(), _handle(card)
+        # CuPy's pool has an arena for each stream, so no two streams ever share this memory.
+        workspace = gpu.load().cuda.alloc(_WORKSPACE_BYTES)
+        library.cublasSetStream_v2(handle, gpu.current_stream())  # resets the workspace
+        library.cublasSetWorkspace_v2(handle, workspace.ptr, _WORKSPACE_BYTES)
+        alpha, beta = ctypes.byref(real(1)), ctypes.byref(real(call.beta))
+        sizes = call.op_a, call.op_b, call.m, call.n, call.k
+        getattr(library, name)(handle, *sizes, alpha, *call.a, *call.b, beta, *call.c, call.batch)
+
+
+@functools.cache
+def _handle(card: int) -> ctypes.c_void_p:
+    """Our own, so that no other library can switch it from full precision to TF32."""
+    handle = ctypes.c_void_p()
+    _library().cublasCreate_v2(ctypes.byref(handle))
+    return handle
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    pathfinder = importlib.import_module("cuda.pathfinder")  # which CuPy depends on
+    try:
+        library = ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib("cublas").abs_path)
+    except pathfinder.DynamicLibNotFoundError as error:
+        raise Unavailable(f"cuda needs cuBLAS, which is not installed. {gpu.INSTALL}") from error
+    library.cublasGetStatusName.restype = ctypes.c_char_p
+
+    def check(status: Any, function: Any, arguments: Any) -> Any:
+        if status:
+            raise RuntimeError(
+                f"{function.__name__}: {library.cublasGetStatusName(status).decode()}"
+            )
+
+    pointer, integer = ctypes.c_void_p, ctypes.c_int
+    matrices = [pointer, integer, ctypes.c_longlong]
+    product = [pointer, *[integer] * 5, pointer, *matrices, *matrices, pointer, *matrices, integer]
+    signatures: dict[str, list[Any]] = {
+        "cublasCreate_v2": [pointer],
+        "cublasSetStream_v2": [pointer, pointer],
+        "cublasSetWorkspace_v2": [pointer, pointer, ctypes.c_size_t],
+        **{name: product for name, _ in _ROUTINES.values()},
+    }
+    for name, parameters in signatures.items():
+        function = getattr(library, name)
+        function.argtypes, function.errcheck = parameters, check
+    return library

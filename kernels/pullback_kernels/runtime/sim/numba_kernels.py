@@ -1,0 +1,81 @@
+"""Running `numba.cuda.jit` kernels under Numba's simulator, on this device's arrays.
+
+Numba picks its simulator once for the process, by an environment variable. Here the kernel's
+Python function is copied instead, with the simulator in place of each name for `numba.cuda`.
+"""
+
+import importlib
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback_kernels.runtime.cuda.backend import Dim3
+from pullback_kernels.runtime.sim.array import SimArray
+from pullback_kernels.runtime.sim.launch import device_lock
+
+
+def launch(kernel: Any, grid: Dim3, block: Dim3, shared_bytes: int, args: Sequence[Any]) -> None:
+    simulator = importlib.import_module("numba.cuda.simulator.kernel")
+    function = _Translator(simulator).translate(kernel)
+
+    def thread(*args: Any) -> None:
+        with np.errstate(all="ignore"):  # a GPU has no floating-point warnings
+            function(*args)
+
+    # Numba would copy NumPy arrays in and out, but takes its own as they are.
+    args = [simulator.FakeCUDAArray(a._values) if isinstance(a, SimArray) else a for a in args]
+    simulated = simulator.FakeCUDAKernel(thread, device=False)
+    simulated.grid_dim, simulated.block_dim, simulated.dynshared_size = grid, block, shared_bytes
+    with device_lock:
+        try:
+            simulated(*args)
+        except Exception as error:
+            error.add_note(f"in the kernel {function.__name__}, on cuda-sim")
+            raise
+
+
+class _SimulatedCuda:
+    """`numba.cuda` as a simulated thread sees it."""
+
+    def __init__(self, simulator: Any) -> None:
+        self._simulator = simulator
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._simulator._get_kernel_context(), name)
+
+
+class _Translator:
+    """Copies a kernel, and the device functions that it names, as plain Python functions."""
+
+    def __init__(self, simulator: Any) -> None:
+        self._cuda = _SimulatedCuda(simulator)
+        self._copies: dict[types.FunctionType, types.FunctionType] = {}
+
+    def translate(self, value: Any) -> Any:
+        if isinstance(value, types.ModuleType):
+            return self._cuda if value.__name__ == "numba.cuda" else value
+        original = getattr(value, "py_func", None)
+        if not isinstance(original, types.FunctionType):
+            return value
+        return self._copies.get(original) or self._copy(original)
+
+    def _copy(self, original: types.FunctionType) -> types.FunctionType:
+        scope = dict(original.__globals__)
+        closure = original.__closure__ or ()
+        cells = tuple(types.CellType() for _ in closure)
+        # Registered before its names are filled in, since it may call itself.
+        copy = self._copies[original] = types.FunctionType(
+            original.__code__, scope, original.__name__, original.__defaults__, cells
+        )
+        for name in _global_names(original.__code__) & scope.keys():
+            scope[name] = self.translate(scope[name])
+        for cell, source in zip(cells, closure, strict=True):
+            cell.cell_contents = self.translate(source.cell_contents)
+        return copy
+
+
+def _global_names(code: types.CodeType) -> set[str]:
+    inner = (constant for constant in code.co_consts if isinstance(constant, types.CodeType))
+    return set(code.co_names).union(*map(_global_names, inner))
