@@ -44,11 +44,16 @@ _KERNEL = re.compile(
 _LAUNCH_BOUNDS = re.compile(rf"__launch_bounds__\s*({_PARENTHESES})")
 _TOP_LEVEL_ITEM = re.compile(r"(?:<(?:[^<>]|<[^<>]*>)*>|[^,])+")
 _DECLARATION = re.compile(r"(?P<type>.*[\s*>])(?P<name>\w+)\s*(?P<array>\[\w*\])?", re.DOTALL)
-_ALIASES = (
+_TYPE_ALIASES = (
     re.compile(r"\busing\s+(?P<name>\w+)\s*=(?P<type>[^;{]+);"),
     re.compile(r"\btypedef\s+(?P<type>[^;{]+[\s*])(?P<name>\w+)\s*;"),
-    re.compile(r"#\s*define[ \t]+(?P<name>\w+)[ \t]+(?P<type>[^\n]+)"),
 )
+_MACRO = re.compile(
+    r"(?P<default>#\s*ifndef\s+\w+\s*)?#\s*define[ \t]+(?P<name>\w+)[ \t]+(?P<type>[^\n]+)"
+)
+_BRACE = re.compile(r'(?P<transparent>(?:\bnamespace\b[\w:\s]*|extern\s*"C"\s*)\{)|[{}]')
+
+Aliases = dict[str, set[str]]  # with more than one meaning where an `#if` chooses
 
 
 class Parameter(NamedTuple):
@@ -79,7 +84,7 @@ def parse(code: str, name: str) -> Signature:
     if not re.search(r'extern\s*"C"\s*(\{|[^;{}]*$)', before):
         raise CompileError(f'{name}: the kernel must be declared `extern "C"`')
 
-    aliases = {found["name"]: found["type"] for form in _ALIASES for found in form.finditer(before)}
+    aliases = _aliases(before)
     declarations = _TOP_LEVEL_ITEM.findall(kernel["parameters"][1:-1].strip())
     bounds = _LAUNCH_BOUNDS.search(code, _statement_start(before), kernel.start("name"))
     return Signature(
@@ -89,11 +94,33 @@ def parse(code: str, name: str) -> Signature:
     )
 
 
+def _aliases(code: str) -> Aliases:
+    aliases: Aliases = {}
+    outside = _without_bodies(code)
+    definitions = [found for form in _TYPE_ALIASES for found in form.finditer(outside)]
+    for found in (*definitions, *_MACRO.finditer(code)):
+        if not (found.groupdict().get("default") and found["name"] in aliases):
+            aliases.setdefault(found["name"], set()).add(" ".join(found["type"].split()))
+    return aliases
+
+
+def _without_bodies(code: str) -> str:
+    """What lies outside functions and structs, whose own aliases a kernel cannot see."""
+    kept, start, depth = [], 0, 0
+    for brace in _BRACE.finditer(code):
+        if not depth:
+            kept.append(code[start : brace.start()])
+        if not brace["transparent"]:
+            depth = depth + 1 if brace[0] == "{" else max(depth - 1, 0)
+        start = brace.end()
+    return "{}".join([*kept, code[start:]])
+
+
 def _statement_start(code: str) -> int:
     return max(code.rfind(";"), code.rfind("}")) + 1
 
 
-def _parameter(kernel: str, declaration: str, aliases: dict[str, str]) -> Parameter:
+def _parameter(kernel: str, declaration: str, aliases: Aliases) -> Parameter:
     declaration = " ".join(declaration.split())
     parts = _DECLARATION.fullmatch(declaration)
     if parts is None or "&" in declaration or parts["name"] in _INTEGER_WORDS | _QUALIFIERS:
@@ -101,7 +128,7 @@ def _parameter(kernel: str, declaration: str, aliases: dict[str, str]) -> Parame
             f"{kernel}: cannot read the parameter `{declaration}`. "
             "Each must be a named number, pointer or struct."
         )
-    words = _expand(parts["type"], aliases)
+    words = _expand(kernel, parts["type"], aliases)
     depth = words.count("*") + bool(parts["array"])
     words = [word for word in words if word != "*"]
     if depth > 1:
@@ -111,12 +138,18 @@ def _parameter(kernel: str, declaration: str, aliases: dict[str, str]) -> Parame
     return Parameter(parts["name"], declaration, bool(depth), words == ["T"], _dtype(words))
 
 
-def _expand(c_type: str, aliases: dict[str, str]) -> list[str]:
+def _expand(kernel: str, c_type: str, aliases: Aliases) -> list[str]:
     """The words and stars of a type, without qualifiers, namespaces or aliases."""
     words = []
     for word in re.findall(r"\w+|\*", re.sub(r"\w*::", "", c_type)):
         if word in aliases:
-            words += _expand(aliases[word], {k: v for k, v in aliases.items() if k != word})
+            meaning, *others = sorted(aliases[word])
+            if others:
+                raise CompileError(
+                    f"{kernel}: cannot tell whether the type `{word}` is `{meaning}` or "
+                    f"`{others[0]}`. Define it once, or pass it as a define."
+                )
+            words += _expand(kernel, meaning, {k: v for k, v in aliases.items() if k != word})
         elif word not in _QUALIFIERS:
             words.append(word)
     return words

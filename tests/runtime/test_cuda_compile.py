@@ -1,0 +1,59 @@
+"""The NVRTC check finds the kernels, and can fail."""
+
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from pullback_kernels.runtime.cuda import CudaKernel
+
+script = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "ci/compile_cuda.py")))
+
+# With 2,048 threads on a multiprocessor, each has 32 registers.
+SUMS = """
+#include "faults.cuh"
+extern "C" __global__ void __launch_bounds__(1024, 2) sums(const T* x, T* y, int n) {
+  PB_DYNAMIC_SHARED(T, shared);
+  T sum[COUNT] = {};
+  for (int i = 0; i < n; ++i) {
+#pragma unroll
+    for (int j = 0; j < COUNT; ++j) sum[j] = sum[j] * x[i] + shared[threadIdx.x] + j;
+  }
+#pragma unroll
+  for (int j = 0; j < COUNT; ++j) y[threadIdx.x * COUNT + j] = sum[j];
+}"""
+
+
+@pytest.fixture
+def check():
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    try:
+        nvrtc.nvrtcVersion()
+    except RuntimeError:
+        pytest.skip("needs NVRTC")
+    return script.check
+
+
+def test_a_good_kernel_passes(check):
+    assert check([CudaKernel(SUMS, "sums", COUNT=1)]) == []
+
+
+def test_a_spill_fails_on_each_architecture_and_dtype(check):
+    problems = check([CudaKernel(SUMS, "sums", COUNT=64)])
+    assert [problem.partition(" registers")[0] for problem in problems] == [
+        f"sums<{dtype}> for {architecture}: sums spills"
+        for dtype in ("float32", "float64")
+        for architecture in ("sm_80", "sm_90")
+    ]
+
+
+def test_an_error_fails_with_the_authors_line(check):
+    problems = check([CudaKernel(SUMS, "sums", COUNT="undefined")])
+    assert len(problems) == 4 and all("sums.cu(5): error" in problem for problem in problems)
+
+
+def test_finds_kernels_at_module_level_and_in_containers():
+    kernel = CudaKernel(SUMS, "sums")
+    assert list(script.kernels_in({"a": kernel, "b": {1: (2, [kernel])}})) == [kernel, kernel]
+    assert "cross_entropy" in {kernel.name for kernel in script.module_kernels()}
