@@ -1,5 +1,7 @@
 """Convolution as one matrix product for each tap of the filter. Padding is skipped, not read."""
 
+import math
+
 from pullback_kernels.runtime.arrays import Array, namespace
 from pullback_kernels.window import Pair, Window
 
@@ -32,8 +34,7 @@ def conv2d_filter_bp(x: Array, dy: Array, *, window: Window, groups: int) -> Arr
 
 def _by_group(x: Array, groups: int) -> Array:
     """(..., channels) as (groups, everything else, channels of one group)."""
-    channels = x.shape[-1]
-    return x.reshape(x.size // max(channels, 1), groups, channels // groups).swapaxes(0, 1)
+    return x.reshape(math.prod(x.shape[:-1]), groups, x.shape[-1] // groups).swapaxes(0, 1)
 
 
 def _merge_groups(x: Array, shape: tuple[int, ...]) -> Array:

@@ -1,5 +1,7 @@
 """Reductions by the array library. `axes` is sorted and not negative."""
 
+from typing import Any
+
 import numpy as np
 
 from pullback_kernels.runtime.arrays import Array
@@ -8,9 +10,20 @@ Axes = tuple[int, ...]
 
 
 def sum(x: Array, *, axes: Axes, keepdims: bool) -> Array:
+    return x.sum(axis=axes, dtype=_wide(x), keepdims=keepdims).astype(x.dtype, copy=False)
+
+
+def cumulative_sum(x: Array, *, axis: int) -> Array:
+    return x.cumsum(axis=axis, dtype=_wide(x)).astype(x.dtype, copy=False)
+
+
+def cumulative_prod(x: Array, *, axis: int) -> Array:
+    return x.cumprod(axis=axis, dtype=x.dtype)
+
+
+def _wide(x: Array) -> Any:
     # NumPy adds along outer axes one row at a time, which stalls in float32 at 2**24.
-    wide = np.promote_types(x.dtype, np.float64) if x.dtype.kind in "fc" else x.dtype
-    return x.sum(axis=axes, dtype=wide, keepdims=keepdims).astype(x.dtype, copy=False)
+    return x.dtype if x.dtype.kind in "biu" else np.promote_types(x.dtype, np.float64)
 
 
 def max(x: Array, *, axes: Axes, keepdims: bool) -> Array:

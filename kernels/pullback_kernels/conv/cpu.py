@@ -1,0 +1,165 @@
+"""The three passes of a convolution, as contractions that read the image where it lies.
+
+Pixels fall into a few rectangular classes by which taps of the filter meet the image: the
+interior, each edge, each corner, and for a strided input gradient each phase. Within a class
+nothing needs a bounds check, so nothing is padded, and no work goes to zeros.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback_kernels.matmul.contraction import (
+    Axis,
+    Piece,
+    Plan,
+    Problem,
+    plan_disjoint,
+    plan_summed,
+)
+from pullback_kernels.matmul.cpu_contract import contract
+from pullback_kernels.window import Pair, Window
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+
+def conv2d(x: Array, w: Array, *rest: Array, window: Window, groups: int) -> None:
+    *bias, y = rest
+    plan = _Convolution(x.dtype, x.shape, w.shape, y.shape, window, groups).forward()
+    contract(plan, x, w, bias[0] if bias else None, y)
+
+
+def conv2d_input_bp(
+    dy: Array, w: Array, dx: Array, *, window: Window, groups: int, image: Pair
+) -> None:
+    plan = _Convolution(dx.dtype, dx.shape, w.shape, dy.shape, window, groups).input_gradient()
+    contract(plan, dy, w, None, dx)
+
+
+def conv2d_filter_bp(x: Array, dy: Array, dw: Array, *, window: Window, groups: int) -> None:
+    plan = _Convolution(x.dtype, x.shape, dw.shape, dy.shape, window, groups).filter_gradient()
+    contract(plan, x, dy, None, dw)
+
+
+class _Class(NamedTuple):
+    """Along one axis: evenly spaced places that use the same taps.
+
+    The first place with the first tap reads the other image at `source`.
+    """
+
+    places: range
+    taps: range
+    source: int
+
+
+class _Convolution(NamedTuple):
+    dtype: np.dtype[Any]
+    x: Shape
+    w: Shape
+    y: Shape
+    window: Window
+    groups: int
+
+    @functools.lru_cache(maxsize=512)  # noqa: B019 (the key is plain data)
+    def forward(self) -> Plan:
+        pieces = [Piece(x, w, y, pixels, taps) for x, w, y, pixels, taps in self._windows()]
+        inputs, outputs = self._group_channels()
+        problem = self._problem(outputs, 1, (inputs, outputs, outputs, outputs), self.y)
+        return plan_disjoint(problem, pieces)
+
+    @functools.lru_cache(maxsize=512)  # noqa: B019
+    def filter_gradient(self) -> Plan:
+        pieces = [Piece(x, y, w, taps, pixels) for x, w, y, pixels, taps in self._windows()]
+        pieces.sort(key=lambda piece: -piece.rows[0].count * piece.rows[1].count)
+        if [axis.count for axis in pieces[0].rows] != list(self.w[:3]):
+            every_tap = tuple(map(Axis, self.w[:3], (0, 0, 0), _strides(self.w)))
+            pieces.insert(0, Piece(0, 0, 0, every_tap, (Axis(0, 0, 0),)))
+        inputs, outputs = self._group_channels()
+        return plan_summed(self._problem(outputs, 1, (inputs, outputs, outputs, 0), self.w), pieces)
+
+    @functools.lru_cache(maxsize=512)  # noqa: B019
+    def input_gradient(self) -> Plan:
+        x, w, y = _strides(self.x), _strides(self.w), _strides(self.y)
+        inputs, outputs = self._group_channels()
+        pieces = []
+        for classes in itertools.product(self._input_classes(0), self._input_classes(1)):
+            pixels, taps = [Axis(self.x[0], y[0], x[0])], []
+            for axis, (places, used, _) in enumerate(classes):
+                pixels.append(Axis(len(places), y[axis + 1], places.step * x[axis + 1]))
+                back = used.step * self.window.dilation[axis] // self.window.stride[axis]
+                taps.append(Axis(len(used), -back * y[axis + 1], used.step * w[axis]))
+            in_y, in_w, in_x = _origins(classes, y, w, x)
+            pieces.append(Piece(in_y, in_w, in_x, tuple(pixels), (*taps, Axis(outputs, 1, 1))))
+        problem = self._problem(inputs, w[2], (outputs, outputs, inputs, 0), self.x)
+        return plan_disjoint(problem, pieces)
+
+    def _windows(self) -> Iterator[tuple[int, int, int, tuple[Axis, ...], tuple[Axis, ...]]]:
+        """For each class of output pixels: its origins in x, w and y, its pixels and its taps."""
+        x, w, y = _strides(self.x), _strides(self.w), _strides(self.y)
+        for classes in itertools.product(self._output_classes(0), self._output_classes(1)):
+            pixels, taps = [Axis(self.x[0], x[0], y[0])], []
+            for axis, (places, used, _) in enumerate(classes):
+                stride, dilation = self.window.stride[axis], self.window.dilation[axis]
+                pixels.append(Axis(len(places), stride * x[axis + 1], y[axis + 1]))
+                taps.append(Axis(len(used), dilation * x[axis + 1], w[axis]))
+            yield *_origins(classes, x, w, y), tuple(pixels), (*taps, Axis(self.w[2], 1, w[2]))
+
+    def _output_classes(self, axis: int) -> list[_Class]:
+        size, stride, (before, _), dilation = (field[axis] for field in self.window)
+
+        def reads(place: int) -> dict[int, int]:
+            pixels = (place * stride - before + tap * dilation for tap in range(size))
+            return {tap: at for tap, at in enumerate(pixels) if 0 <= at < self.x[axis + 1]}
+
+        return _classify(range(self.y[axis + 1]), reads)
+
+    def _input_classes(self, axis: int) -> list[_Class]:
+        size, stride, (before, _), dilation = (field[axis] for field in self.window)
+
+        def reads(place: int) -> dict[int, int]:
+            found = (divmod(place + before - tap * dilation, stride) for tap in range(size))
+            inside = range(self.y[axis + 1])
+            return {tap: at for tap, (at, off) in enumerate(found) if not off and at in inside}
+
+        phases = (range(phase, self.x[axis + 1], stride) for phase in range(stride))
+        return [found for places in phases for found in _classify(places, reads)]
+
+    def _group_channels(self) -> Pair:
+        return self.w[2], self.w[3] // self.groups
+
+    def _problem(self, columns: int, stride: int, group_steps: Shape, output: Shape) -> Problem:
+        batches = np.outer(np.arange(self.groups, dtype=np.int64), group_steps)
+        return Problem(self.dtype, columns, stride, batches, int(np.prod(output)))
+
+
+def _classify(places: range, reads: Any) -> list[_Class]:
+    """Groups neighbouring places for which `reads`, a dict from tap to pixel, has the same taps."""
+    classes = []
+    for taps, group in itertools.groupby(places, key=lambda place: tuple(reads(place))):
+        members = list(group)
+        spacing = taps[1] - taps[0] if len(taps) > 1 else 1
+        used = range(taps[0], taps[-1] + 1, spacing) if taps else range(0)
+        source = reads(members[0])[taps[0]] if taps else 0
+        classes.append(_Class(range(members[0], members[-1] + 1, places.step), used, source))
+    return classes
+
+
+def _origins(
+    classes: tuple[_Class, ...], read: Shape, w: Shape, placed: Shape
+) -> tuple[int, int, int]:
+    """Where a class starts in the image that it reads, in the filter, and in its own image."""
+    rows, columns = classes
+    return (
+        rows.source * read[1] + columns.source * read[2],
+        rows.taps.start * w[0] + columns.taps.start * w[1],
+        rows.places.start * placed[1] + columns.places.start * placed[2],
+    )
+
+
+def _strides(shape: Shape) -> Shape:
+    return shape[1] * shape[2] * shape[3], shape[2] * shape[3], shape[3]

@@ -1,0 +1,170 @@
+"""A formula as CUDA C++.
+
+Each thread takes one pack of neighbouring elements, 16 bytes of the widest array wherever
+alignment allows, so every access is coalesced and as wide as the hardware has. Indices are 32-bit
+while the output is small enough, since 64-bit division is slow; offsets are always 64-bit.
+An output may share its memory with an input of the same shape.
+"""
+
+import functools
+import math
+import re
+from typing import Any
+
+import numpy as np
+
+from pullback_kernels.elementwise.cuda_primitives import EXPRESSIONS
+from pullback_kernels.elementwise.formula import Dtype, Formula, Step
+from pullback_kernels.elementwise.layout import Access, Layout, collapse
+from pullback_kernels.runtime.cuda import CudaKernel, strided
+
+THREADS = 256
+PACK_BYTES = 16
+
+_C_TYPES = {
+    "b1": "bool",
+    "i1": "signed char", "i2": "short", "i4": "int", "i8": "long long",
+    "u1": "unsigned char", "u2": "unsigned short", "u4": "unsigned", "u8": "unsigned long long",
+    "f4": "float", "f8": "double",
+}
+
+_TEMPLATE = """\
+template <class E, int N>
+struct alignas(sizeof(E) * N) Pack {{
+  E at[N];
+}};
+
+template <int N>
+__device__ __forceinline__ void process({index} element, {parameters}) {{
+  {loads}
+#pragma unroll
+  for (int lane = 0; lane < N; ++lane) {{
+    {steps}
+  }}
+  {stores}
+}}
+
+extern "C" __global__ void __launch_bounds__({threads}) {name}({index} size, {parameters}) {{
+  const {index} element = (({index})blockIdx.x * {threads} + threadIdx.x) * {width};
+  if (element + {width} <= size) {{
+    process<{width}>(element, {arguments});
+  }} else {{
+    for ({index} rest = element; rest < size; ++rest) process<1>(rest, {arguments});
+  }}
+}}
+"""
+
+
+def supports(formula: Formula) -> bool:
+    return formula.has_plain_dtypes and all(
+        step.primitive in ("constant", "astype", *EXPRESSIONS[formula.operand_dtype(step).kind])
+        for step in formula.steps.values()
+    )
+
+
+def run(formula: Formula, *arrays: Any) -> None:
+    """`arrays` are the inputs, of any strides, and then the outputs."""
+    inputs, outputs = arrays[: len(formula.inputs)], arrays[len(formula.inputs) :]
+    numbers = [isinstance(x, np.generic) for x in inputs]
+    described = (
+        None if number else (x.shape, x.strides, x.itemsize)
+        for x, number in zip(inputs, numbers, strict=True)
+    )
+    layout = collapse(outputs[0].shape, tuple(described))
+    packed = [x for x, how in zip(inputs, layout.access, strict=True) if how is Access.CONTIGUOUS]
+    aligned = not any(x.data.ptr % PACK_BYTES for x in (*packed, *outputs))
+    launch, geometry = _prepare(formula, layout, aligned)
+    passed = (x if number else strided(x) for x, number in zip(inputs, numbers, strict=True))
+    launch(outputs[0].size, *passed, *outputs, *geometry)
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare(formula: Formula, layout: Layout, aligned: bool) -> tuple[Any, list[int]]:
+    size = math.prod(layout.shape)
+    packed = [i for i, how in enumerate(layout.access) if how is Access.CONTIGUOUS]
+    dtypes = [*(formula.inputs[i] for i in packed), *formula.output_dtypes]
+    width = PACK_BYTES // max(4, *(dtype.itemsize for dtype in dtypes))
+    # A pack may not straddle two rows, and each row must start aligned.
+    starts = [stride for i in packed for stride in layout.strides[i][:-1]]
+    if len(layout.shape) > 1:
+        starts.append(layout.shape[-1])
+    if not aligned or any(start % width for start in starts):
+        width = 1
+    compiled = kernel(formula, layout.access, len(layout.shape), width, size >= 1 << 31)
+    geometry = [*layout.shape[1:], *(s for i in layout.moving for s in layout.strides[i])]
+    return compiled[-(-size // (width * THREADS)), THREADS], geometry
+
+
+@functools.lru_cache(maxsize=1024)
+def kernel(
+    formula: Formula, access: tuple[Access, ...], ndim: int, width: int, huge: bool
+) -> CudaKernel:
+    index = "long long" if huge else "unsigned"
+    moving = Layout((), (), access).moving
+    parameters = [
+        (_c_type(dtype) if how is Access.NUMBER else f"const {_c_type(dtype)}*", f"in{i}")
+        for i, (dtype, how) in enumerate(zip(formula.inputs, access, strict=True))
+    ]
+    parameters += [(f"{_c_type(d)}*", f"out{i}") for i, d in enumerate(formula.output_dtypes)]
+    parameters += [(index, f"size{axis}") for axis in range(1, ndim)]
+    parameters += [("long long", f"stride{i}_{axis}") for i in moving for axis in range(ndim)]
+
+    loads = [f"{index} rest = element;"]
+    for axis in range(ndim - 1, 0, -1):
+        loads += [f"const {index} at{axis} = rest % size{axis};", f"rest /= size{axis};"]
+    loads.append(f"const {index} at0 = rest;")
+    steps, stores = [], []
+    for i, (dtype, how) in enumerate(zip(formula.inputs, access, strict=True)):
+        load, use = _input(i, _c_type(dtype), how, ndim)
+        loads.append(load)
+        steps.append(f"const {_c_type(dtype)} v{i} = {use};")
+    for number, step in formula.steps.items():
+        kind = _c_type(step.dtype)
+        steps.append(f"const {kind} v{number} = ({kind})({_expression(formula, step)});")
+    for i, number in enumerate(formula.outputs):
+        pack = f"Pack<{_c_type(formula.dtypes[number])}, N>"
+        loads.append(f"{pack} result{i};")
+        steps.append(f"result{i}.at[lane] = v{number};")
+        stores.append(f"*({pack}*)(out{i} + element) = result{i};")
+
+    name = "pb_" + re.sub(r"\W", "_", formula.name, flags=re.ASCII)
+    source = _TEMPLATE.format(
+        name=name,
+        index=index,
+        threads=THREADS,
+        width=width,
+        parameters=", ".join(map(" ".join, parameters)),
+        arguments=", ".join(parameter for _, parameter in parameters),
+        loads="\n  ".join(loads),
+        steps="\n    ".join(steps),
+        stores="\n  ".join(stores),
+    )
+    return CudaKernel(source, name)
+
+
+def _c_type(dtype: Dtype) -> str:
+    return _C_TYPES[dtype.str[1:]]
+
+
+def _input(i: int, kind: str, how: Access, ndim: int) -> tuple[str, str]:
+    """The statement that fetches an input, and the expression for one lane of it."""
+    offset = " + ".join(f"at{axis} * stride{i}_{axis}" for axis in range(ndim))
+    if how is Access.CONTIGUOUS:
+        return f"const auto x{i} = *(const Pack<{kind}, N>*)(in{i} + {offset});", f"x{i}.at[lane]"
+    if how is Access.STRIDED:
+        return f"const auto x{i} = in{i} + {offset};", f"x{i}[lane * stride{i}_{ndim - 1}]"
+    source = {Access.NUMBER: f"in{i}", Access.UNIFORM: f"*in{i}"}.get(how, f"in{i}[{offset}]")
+    return f"const auto x{i} = {source};", f"x{i}"
+
+
+def _expression(formula: Formula, step: Step) -> str:
+    args = [f"v{arg}" for arg in step.args]
+    if step.primitive == "astype":
+        return args[0]
+    if step.primitive != "constant":
+        return EXPRESSIONS[formula.operand_dtype(step).kind][step.primitive].format(*args)
+    if step.dtype.kind != "f":
+        return f"{int(step.number) % 2**64}ull"
+    if np.isfinite(step.number):
+        return float(step.number).hex()
+    return f"__longlong_as_double({np.float64(step.number).view(np.uint64)}ull)"

@@ -1,0 +1,47 @@
+"""Each primitive as a CUDA C++ expression, by the kinds of dtype that it takes."""
+
+_ANY = {
+    "where": "{0} ? {1} : {2}",
+    "equal": "{0} == {1}",
+    "not_equal": "{0} != {1}",
+    "less": "{0} < {1}",
+    "less_equal": "{0} <= {1}",
+    "greater": "{0} > {1}",
+    "greater_equal": "{0} >= {1}",
+    "maximum": "{0} > {1} || {0} != {0} ? {0} : {1}",
+    "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
+}
+_BITS = {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
+# Signed overflow is undefined in C++, and NumPy wraps around.
+_INTEGERS = {
+    "add": "0ull + {0} + {1}",
+    "subtract": "0ull + {0} - {1}",
+    "multiply": "1ull * {0} * {1}",
+    "strong_multiply": "1ull * {0} * {1}",
+    "negative": "0ull - {0}",
+    "abs": "{0} > 0 ? 0ull + {0} : 0ull - {0}",
+    "sign": "{0} > 0 ? 1 : {0} == 0 ? 0 : -1",
+    "invert": "~{0}",
+}
+_FLOATS = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "strong_multiply": "{0} == 0 || {1} == 0 ? 0 : {0} * {1}",
+    "divide": "{0} / {1}",
+    "negative": "-{0}",
+    "abs": "fabs({0})",
+    "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : fabs({0})",
+    "isnan": "{0} != {0}",
+    "pow": "pow({0}, {1})",
+} | {
+    name: name + "({0})"
+    for name in ("sqrt", "floor", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
+}
+
+EXPRESSIONS = {
+    "b": _ANY | _BITS | {"invert": "!{0}"},
+    "i": _ANY | _BITS | _INTEGERS,
+    "u": _ANY | _BITS | _INTEGERS,
+    "f": _ANY | _FLOATS,
+}

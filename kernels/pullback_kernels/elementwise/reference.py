@@ -1,0 +1,73 @@
+"""A formula as one call of the array library for each step.
+
+A primitive is the NumPy function of its name, unless it is defined here.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pullback_kernels.elementwise.formula import Formula, Step
+from pullback_kernels.runtime.arrays import Array
+
+
+def _strong_multiply(xp: Any, a: Array, b: Array) -> Array:
+    product = xp.multiply(a, b)
+    if xp is np and product.dtype.char in "fd":
+        # It differs from the plain product only where that is NaN, and this finds NaN soonest.
+        squares = np.vdot(product, product) if product.size < 4096 else product.min()
+        if squares == squares:
+            return product
+    return xp.where(xp.logical_or(a == 0, b == 0), product.dtype.type(0), product)
+
+
+def _astype(dtype: Any, x: Array) -> Array:
+    return (x.real if x.dtype.kind == "c" and dtype.kind not in "cb" else x).astype(dtype)
+
+
+def _pow(xp: Any, base: Array, exponent: Array) -> Array:
+    if base.dtype.kind != "i":
+        return xp.power(base, exponent)
+    # NumPy refuses negative powers of integers, and a GPU cannot. They truncate, as in C.
+    whole = xp.power(base, xp.where(exponent < 0, exponent & 1, exponent))
+    return xp.where(xp.logical_and(exponent < 0, xp.abs(base) != 1), base.dtype.type(0), whole)
+
+
+_DEFINED_HERE: dict[str, Callable[..., Array]] = {"strong_multiply": _strong_multiply, "pow": _pow}
+
+
+def _function(step: Step, xp: Any) -> Callable[..., Array]:
+    if step.primitive == "astype":
+        return functools.partial(_astype, step.dtype)
+    if step.primitive in _DEFINED_HERE:
+        return functools.partial(_DEFINED_HERE[step.primitive], xp)
+    return getattr(xp, step.primitive)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=4096)
+def evaluator(formula: Formula, xp: Any, on_host: tuple[bool, ...]) -> Callable[..., Any]:
+    """A function from the inputs to the output, or to a tuple of several.
+
+    Inputs marked `on_host` are NumPy scalars. An output has the shape of the inputs it needs.
+    """
+    arity = len(formula.inputs)
+    scope: dict[str, Any] = {}
+    lines = [f"def evaluate({', '.join(f'v{i}' for i in range(arity))}):"]
+    last_use = {arg: value for value, step in formula.steps.items() for arg in step.args}
+    for value, step in formula.steps.items():
+        if step.primitive == "constant":
+            scope[f"v{value}"] = step.number
+            continue
+        scalar = all(on_host[source] for source in formula.sources[value])
+        scope[f"f{value}"] = _function(step, np if scalar else xp)
+        if len(formula.steps) == 1 and step.args == tuple(range(arity)):
+            if formula.outputs == (value,):
+                return scope[f"f{value}"]  # type: ignore[no-any-return]
+        lines.append(f"    v{value} = f{value}({', '.join(f'v{arg}' for arg in step.args)})")
+        spent = {a for a in step.args if last_use[a] == value and f"f{a}" in scope}
+        lines += [f"    del v{arg}" for arg in spent.difference(formula.outputs)]
+    lines.append(f"    return {', '.join(f'v{value}' for value in formula.outputs)}")
+    exec("\n".join(lines), scope)
+    return scope["evaluate"]  # type: ignore[no-any-return]

@@ -1,0 +1,1 @@
+"""Reading and adding at places that arrays of indices name."""

@@ -1,0 +1,232 @@
+"""Describes a product as strided index spaces, and cuts it into tasks for the CPU.
+
+C[row, column] = sum over depth of A[row, depth] * B[depth, column], where a row and a depth are
+each up to three nested axes with their own strides. A matrix product has one axis of each. The
+three passes of a convolution are a few such pieces each.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback_kernels.matmul import cpu_tile
+from pullback_kernels.runtime.cpu import host, pool
+
+# A packed block of B is at most this large, so that it stays in the second-level cache.
+BLOCK_BYTES = 160 << 10
+MOST_DEPTH = 1024
+MOST_ROWS = 4096
+BLOCK_COLUMNS = 128
+# In multiply-adds, what a task must hold to repay waking a thread.
+LEAST_WORK = 400_000
+# Packing a vector of B costs about as much as multiplying it into this many rows.
+PACKING_COST = 10
+
+
+class Axis(NamedTuple):
+    """`other` is the stride in C for an axis of rows, and in B for an axis of depth."""
+
+    count: int  # type: ignore[assignment]
+    a: int
+    other: int
+
+
+class Piece(NamedTuple):
+    """One contraction: where it starts in each array, and its axes, outermost first."""
+
+    a: int
+    b: int
+    c: int
+    rows: tuple[Axis, ...]
+    depth: tuple[Axis, ...]
+
+
+class Job(NamedTuple):
+    """A part of a piece, as the kernel reads it. The six axes follow it in the table."""
+
+    a: int
+    b: int
+    c: int
+    first_batch: int
+    end_batch: int
+    first_row: int
+    end_row: int
+    first_column: int
+    columns: int
+    first_depth: int
+    end_depth: int
+    depth_block: int
+    adds: int
+    # The stride of B's rows if tiles read it where it lies, or 0 if it is packed.
+    unpacked_step: int
+    tile_rows: int
+    tile_columns: int
+    tile: int
+    last_tile: int
+
+
+class Plan(NamedTuple):
+    jobs: NDArray[np.int64]
+    # Task t does jobs[starts[t]:starts[t + 1]].
+    starts: NDArray[np.int64]
+    # For each repeat of the pieces, its offsets in A, B, C and the bias.
+    batches: NDArray[np.int64]
+    column_stride: int
+    # Above 1, the depth is split, and C is this many partial results to be summed.
+    partials: int
+
+
+class Problem(NamedTuple):
+    dtype: np.dtype[Any]
+    columns: int
+    column_stride: int
+    batches: NDArray[np.int64]
+    output_size: int
+
+
+Range = tuple[int, int]
+
+
+def plan_disjoint(problem: Problem, pieces: Sequence[Piece]) -> Plan:
+    """For pieces that each write their own rows of C."""
+    work = [_size(piece.rows) * (_size(piece.depth) + 8) for piece in pieces]
+    repeats = len(problem.batches)
+    wanted = pool.task_count(sum(work) * repeats * max(problem.columns, 16), LEAST_WORK, 8)
+    batch_ranges = _cut(repeats, wanted)
+    tasks = []
+    for piece, part in zip(pieces, work, strict=True):
+        parts = math.ceil(wanted * part / sum(work) / len(batch_ranges))
+        rows, depth = _size(piece.rows), (0, _size(piece.depth))
+        blocks = _column_blocks(problem, parts if rows < 64 * PACKING_COST else 1)
+        for batches in batch_ranges:
+            for columns in blocks:
+                unit = cpu_tile.tallest(_tile_vectors(problem, columns))
+                # More tasks balance better, but each packs B again.
+                cuts = min(-(-parts // len(blocks)), max(rows // (32 * PACKING_COST), 1))
+                if len(blocks) * len(batch_ranges) * cuts < min(parts, host.threads()):
+                    cuts = -(-min(parts, host.threads()) // len(blocks))
+                for span in _cut(rows, max(cuts, -(-rows // MOST_ROWS)), unit):
+                    tasks.append([_job(problem, piece, batches, span, columns, depth, False)])
+    return _plan(problem, tasks, 1)
+
+
+def plan_summed(problem: Problem, pieces: Sequence[Piece]) -> Plan:
+    """For deep pieces that add into one small C. The first must cover all of it.
+
+    All pieces share their innermost axis of rows, and tasks divide that axis, the columns and,
+    only when that is too little, the depth.
+    """
+    work = sum(_size(piece.rows) * _size(piece.depth) for piece in pieces)
+    repeats, inner = len(problem.batches), pieces[0].rows[-1].count
+    wanted = pool.task_count(work * repeats * max(problem.columns, 16), LEAST_WORK, 4)
+    batch_ranges = _cut(repeats, wanted)
+    blocks = _column_blocks(problem, -(-wanted // len(batch_ranges)))
+    left = -(-wanted // (len(batch_ranges) * len(blocks)))
+    rows = _size(pieces[0].rows)
+    spans = _cut(inner, min(left, max(rows // (64 * PACKING_COST), 1)), 16)
+    deepest = max(_size(piece.depth) for piece in pieces)
+    partials = max(1, min(-(-left // len(spans)), deepest // 256))
+    tasks = []
+    for partial in range(partials):
+        for batches in batch_ranges:
+            for first, end in spans:
+                for columns in blocks:
+                    jobs = []
+                    for number, whole in enumerate(pieces):
+                        piece = _narrow(whole, first, end, partial * problem.output_size)
+                        size = _size(piece.depth)
+                        depth = size * partial // partials, size * (partial + 1) // partials
+                        count = _size(piece.rows)
+                        for span in _cut(count, -(-count // MOST_ROWS)):
+                            jobs.append(
+                                _job(problem, piece, batches, span, columns, depth, number > 0)
+                            )
+                    tasks.append(jobs)
+    return _plan(problem, tasks, partials)
+
+
+def _size(axes: Sequence[Axis]) -> int:
+    return math.prod(axis.count for axis in axes)
+
+
+def _cut(total: int, parts: int, unit: int = 1) -> list[Range]:
+    """Up to `parts` near-equal ranges that start on multiples of `unit`."""
+    units = -(-total // unit)
+    parts = min(parts, units)
+    edges = [min(units * part // parts * unit, total) for part in range(1, parts + 1)]
+    return list(zip([0, *edges], edges, strict=False))
+
+
+def _narrow(piece: Piece, first: int, end: int, c_shift: int) -> Piece:
+    *outer, inner = piece.rows
+    return piece._replace(
+        a=piece.a + first * inner.a,
+        c=piece.c + first * inner.other + c_shift,
+        rows=(*outer, inner._replace(count=end - first)),
+    )
+
+
+def _column_blocks(problem: Problem, parts: int) -> list[Range]:
+    """Ranges of whole tiles, then what is left, which gets a narrower tile."""
+    width = cpu_tile.widest() * host.lanes(problem.dtype.itemsize)
+    whole = problem.columns - problem.columns % width
+    blocks = _cut(whole, max(parts, -(-whole // BLOCK_COLUMNS)), width)
+    return blocks if whole == problem.columns else [*blocks, (whole, problem.columns)]
+
+
+def _tile_vectors(problem: Problem, columns: Range) -> int:
+    lanes = host.lanes(problem.dtype.itemsize)
+    return min(-(-(columns[1] - columns[0]) // lanes), cpu_tile.widest())
+
+
+def _job(
+    problem: Problem,
+    piece: Piece,
+    batches: Range,
+    rows: Range,
+    columns: Range,
+    depth: Range,
+    adds: bool,
+) -> list[int]:
+    dtype, vectors = problem.dtype, _tile_vectors(problem, columns)
+    height, width = cpu_tile.tallest(vectors), vectors * host.lanes(dtype.itemsize)
+    row_count, column_count = rows[1] - rows[0], columns[1] - columns[0]
+    height = min(height, row_count)
+
+    most = min(BLOCK_BYTES // (max(column_count, width) * dtype.itemsize), MOST_DEPTH)
+    depth_count = max(depth[1] - depth[0], 1)
+    depth_block = -(-depth_count // -(-depth_count // most))
+    depth_block += -depth_block % 16
+
+    step = piece.depth[0].other
+    in_place = (
+        len(piece.depth) == 1
+        and problem.column_stride == 1
+        and column_count % width == 0
+        and (step == width or row_count <= 2 * height)
+    )
+    job = Job(
+        *(piece.a, piece.b, piece.c, *batches, *rows, columns[0], column_count, *depth),
+        depth_block=depth_block,
+        adds=adds,
+        unpacked_step=step if in_place else 0,
+        tile_rows=height,
+        tile_columns=width,
+        tile=cpu_tile.tile(dtype, height, vectors),
+        last_tile=cpu_tile.tile(dtype, row_count % height or height, vectors),
+    )
+    axes = [*_three(piece.rows), *_three(piece.depth)]
+    return [*job, *(number for axis in axes for number in axis)]
+
+
+def _three(axes: tuple[Axis, ...]) -> tuple[Axis, ...]:
+    return (Axis(1, 0, 0),) * (3 - len(axes)) + axes
+
+
+def _plan(problem: Problem, tasks: list[list[list[int]]], partials: int) -> Plan:
+    jobs = np.array([job for task in tasks for job in task], np.int64)
+    starts = np.cumsum([0, *map(len, tasks)], dtype=np.int64)
+    return Plan(jobs, starts, problem.batches, problem.column_stride, partials)

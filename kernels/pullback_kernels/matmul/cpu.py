@@ -1,0 +1,52 @@
+"""Matrix products of any strides, as contractions."""
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback_kernels.matmul import contraction
+from pullback_kernels.matmul.contraction import Axis, Piece, Plan, Problem
+from pullback_kernels.matmul.cpu_contract import contract
+
+Layout = tuple[tuple[int, ...], tuple[int, ...]]
+
+
+def matmul(a: NDArray[Any], b: NDArray[Any], *rest: NDArray[Any]) -> None:
+    *bias, out = rest
+    layouts = (a.shape, a.strides), (b.shape, b.strides)
+    plan = _plan(out.dtype, *layouts, out.shape, bool(bias))
+    contract(plan, a, b, np.ascontiguousarray(bias[0]) if bias else None, out)
+
+
+@functools.lru_cache(maxsize=1024)
+def _plan(dtype: np.dtype[Any], a: Layout, b: Layout, shape: tuple[int, ...], bias: bool) -> Plan:
+    *leading, rows, columns = shape
+    depth = a[0][-1]
+    *a_leading, a_row, a_depth = _steps(a, len(shape), dtype)
+    *b_leading, b_depth, b_column = _steps(b, len(shape), dtype)
+    row_axes = [Axis(rows, a_row, columns)]
+    # Where B is shared, the leading axes are more rows of one product, and B is packed once.
+    while leading and len(row_axes) < 3 and not b_leading[-1]:
+        row_axes.insert(0, Axis(leading.pop(), a_leading.pop(), rows * columns))
+        rows *= row_axes[0].count
+        b_leading.pop()
+
+    index = np.indices(leading, np.int64).reshape(len(leading), math.prod(leading))
+    batches = np.zeros((index.shape[1], 4), np.int64)
+    batches[:, 0] = np.array(a_leading, np.int64) @ index
+    batches[:, 1] = np.array(b_leading, np.int64) @ index
+    batches[:, 2] = np.arange(len(batches)) * rows * columns
+
+    problem = Problem(dtype, columns, b_column if columns > 1 else 1, batches, math.prod(shape))
+    piece = Piece(0, 0, 0, tuple(row_axes), (Axis(depth, a_depth, b_depth),))
+    deep = depth >= 4 * max(rows, columns) and not bias
+    return (contraction.plan_summed if deep else contraction.plan_disjoint)(problem, [piece])
+
+
+def _steps(layout: Layout, ndim: int, dtype: np.dtype[Any]) -> list[int]:
+    """Strides in elements, with 0 along the axes that broadcast."""
+    steps = [0 if n == 1 else stride // dtype.itemsize for n, stride in zip(*layout, strict=True)]
+    return [0] * (ndim - len(steps)) + steps

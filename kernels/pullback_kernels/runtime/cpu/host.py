@@ -1,0 +1,80 @@
+"""What this processor offers: its vector registers and its cores."""
+
+import functools
+import os
+import platform
+import warnings
+from typing import NamedTuple
+
+
+class InstructionSet(NamedTuple):
+    name: str
+    vector_bytes: int
+    registers: int
+
+
+INSTRUCTION_SETS = {
+    "avx512": InstructionSet("AVX-512", 64, 32),
+    "avx2": InstructionSet("AVX2", 32, 16),
+    "sse": InstructionSet("SSE", 16, 16),
+    "neon": InstructionSet("NEON", 16, 32),
+}
+
+
+@functools.cache
+def can_compile() -> bool:
+    """Whether tuned kernels can run. If not, warns once."""
+    try:
+        import numba  # noqa: F401
+    except (ImportError, OSError) as error:
+        warnings.warn(
+            f"Numba cannot be imported ({error}), so the CPU runs the slower NumPy reference "
+            "kernels. To mend it: pip install --upgrade numba",
+            stacklevel=2,
+        )
+        return False
+    return True
+
+
+@functools.cache
+def processor() -> tuple[str, str]:
+    """LLVM's name for this processor, and its features."""
+    from llvmlite import binding
+
+    return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+
+
+@functools.cache
+def instruction_set() -> InstructionSet:
+    """The vectors that kernels are tiled for.
+
+    PULLBACK_ISA picks another tiling. LLVM lowers any width to the host's own instructions, so
+    every tiling can be tested on every machine.
+    """
+    if chosen := os.environ.get("PULLBACK_ISA"):
+        if chosen not in INSTRUCTION_SETS:
+            raise ValueError(f"PULLBACK_ISA is {chosen!r}; choose from {list(INSTRUCTION_SETS)}")
+        return INSTRUCTION_SETS[chosen]
+    if platform.machine().lower() in ("arm64", "aarch64"):
+        return INSTRUCTION_SETS["neon"]
+    features = processor()[1].split(",")
+    return INSTRUCTION_SETS[
+        "avx512" if "+avx512vl" in features else "avx2" if "+avx2" in features else "sse"
+    ]
+
+
+def lanes(itemsize: int) -> int:
+    """How many numbers of this size fill a vector register."""
+    return instruction_set().vector_bytes // itemsize
+
+
+@functools.cache
+def threads() -> int:
+    """PULLBACK_NUM_THREADS, or else the number of cores that this process may use."""
+    if chosen := os.environ.get("PULLBACK_NUM_THREADS"):
+        if not chosen.isdecimal() or int(chosen) < 1:
+            raise ValueError(f"PULLBACK_NUM_THREADS is {chosen!r}; it must be a positive integer")
+        return int(chosen)
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

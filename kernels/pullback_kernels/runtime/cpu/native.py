@@ -1,0 +1,93 @@
+"""From LLVM IR to the address of a function, by way of object code cached on disk."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import llvmlite
+from llvmlite import binding, ir
+
+from pullback_kernels.runtime import cache
+from pullback_kernels.runtime.cpu import host, simd
+
+ENTRY = "entry"
+
+compiling = threading.RLock()
+_loaded: dict[str, int] = {}
+
+
+def load(name: str, key: str, build: Callable[[], Any]) -> int:
+    """The address of the `ENTRY` of the module that `build` gives. `key` tells variants apart."""
+    key = f"{name} {key}"
+    with compiling:
+        if key not in _loaded:
+            code = cache.cached(name, f"{key} {_environment()}", lambda: object_code(build()))
+            library = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+            linked = library.export_symbol(ENTRY).link(_linker(), f"{name}{len(_loaded)}")
+            _loaded[key] = _immortal(linked)[ENTRY]
+        return _loaded[key]
+
+
+def function(parameters: Sequence[Any], body: Callable[..., None]) -> Any:
+    """A module whose entry returns nothing, and is emitted by `body` from its raw arguments."""
+    module = ir.Module()
+    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), ENTRY)
+    entry.attributes.add("nounwind")
+    builder = ir.IRBuilder(entry.append_basic_block())
+    with simd.emitting(builder):
+        body(*entry.args)
+    builder.ret_void()
+    return binding.parse_assembly(str(module))
+
+
+def object_code(module: Any, machine: Any = None) -> bytes:
+    machine = machine or target_machine(binding.get_process_triple(), *host.processor())
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    for symbol in (*module.functions, *module.global_variables):
+        if not symbol.is_declaration and symbol.name != ENTRY:
+            symbol.linkage = "internal"
+    module.verify()
+    options = binding.create_pipeline_tuning_options(speed_level=2)
+    # The code is already in vectors, and unrolled where that pays.
+    options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
+    passes = binding.create_pass_builder(machine, options)
+    passes.getModulePassManager().run(module, passes)
+    return bytes(machine.emit_object(module))
+
+
+@functools.cache
+def target_machine(triple: str, processor: str, features: str) -> Any:
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    target = binding.Target.from_triple(triple)
+    return target.create_target_machine(processor, features, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> Any:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    return _immortal(binding.create_lljit_compiler(use_jit_link=True))
+
+
+@functools.cache
+def _environment() -> str:
+    """All that compiled code depends on: our CPU sources, the compilers and the processor."""
+    import numba
+
+    package = Path(__file__).parents[2]
+    sources = hashlib.sha256()
+    for path in sorted({*package.glob("runtime/cpu/*.py"), *package.glob("*/cpu*.py")}):
+        sources.update(path.read_bytes())
+    versions = numba.__version__, llvmlite.__version__
+    return repr((sources.hexdigest(), versions, host.processor(), host.instruction_set()))
+
+
+def _immortal(owner: Any) -> Any:
+    # Worker threads are still inside this code while the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(owner))
+    return owner

@@ -1,0 +1,159 @@
+"""Teaches Numba the types of `simd`, and compiles a Numba function to an LLVM module.
+
+Imported only when something must be compiled: cached kernels load without Numba's compiler.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import binding, ir
+from numba.core import types
+from numba.core.typing import signature, templates
+from numba.extending import lower_builtin, models, register_jitable, register_model
+from numba.np.numpy_support import as_dtype
+
+from pullback_kernels.runtime.cpu import simd
+from pullback_kernels.runtime.cpu.pointers import Pointer
+
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+_ARITHMETIC = ("add", "sub", "mul", "truediv", "and_", "or_")
+_COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
+
+_registered: set[Any] = set()
+
+
+class VectorType(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: simd.Dtype, lanes: int) -> None:
+        self.element, self.lanes = dtype, lanes
+        super().__init__(f"pullback.vector({dtype}, {lanes})")
+
+
+class PointerType(types.Type):  # type: ignore[misc]
+    def __init__(self, dtype: simd.Dtype) -> None:
+        self.element = dtype
+        super().__init__(f"pullback.pointer({dtype})")
+
+
+def _llvm_type(kind: Any) -> Any:
+    if isinstance(kind, PointerType):
+        return simd.ADDRESS
+    if isinstance(kind, VectorType):
+        return simd.llvm_type(kind.element, kind.lanes)
+    return simd.llvm_type(as_dtype(kind))
+
+
+@register_model(PointerType)
+@register_model(VectorType)
+class _Model(models.PrimitiveModel):  # type: ignore[misc]
+    def __init__(self, manager: Any, kind: Any) -> None:
+        super().__init__(manager, kind, _llvm_type(kind))
+
+
+def _wrap(kind: Any, value: Any) -> Any:
+    if isinstance(kind, types.Literal):
+        return kind.literal_value
+    if isinstance(kind, PointerType):
+        return Pointer(value, kind.element)
+    if isinstance(kind, VectorType):
+        return simd.Value(value, kind.element, kind.lanes)
+    return simd.Value(value, as_dtype(kind))
+
+
+def _numba_type(result: Any) -> Any:
+    if result is None:
+        return types.none
+    if isinstance(result, Pointer):
+        return PointerType(result.dtype)
+    if result.lanes:
+        return VectorType(result.dtype, result.lanes)
+    return numba.from_dtype(result.dtype)
+
+
+def _expose(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
+    """Lets Numba call `function`, on any arguments or on those that match a pattern."""
+
+    def matches(args: Sequence[Any], pattern: tuple[Any, ...]) -> bool:
+        return len(args) == len(pattern) and all(
+            wanted is types.Any or isinstance(arg, wanted)
+            for arg, wanted in zip(args, pattern, strict=True)
+        )
+
+    class Template(templates.AbstractTemplate):  # type: ignore[misc]
+        key = function
+        prefer_literal = True
+
+        def generic(self, args: Sequence[Any], keywords: Any) -> Any:
+            if patterns and not any(matches(args, pattern) for pattern in patterns):
+                return None
+            # A rehearsal in a function that is thrown away tells the type of the result.
+            blank = ir.FunctionType(ir.VoidType(), [_llvm_type(types.unliteral(a)) for a in args])
+            rehearsal = ir.Function(ir.Module(), blank, "rehearsal")
+            with simd.emitting(ir.IRBuilder(rehearsal.append_basic_block())):
+                return signature(_numba_type(function(*map(_wrap, args, rehearsal.args))), *args)
+
+    def lower(context: Any, builder: Any, called: Any, args: Sequence[Any]) -> Any:
+        with simd.emitting(builder):
+            result = function(*map(_wrap, called.args, args))
+        return context.get_dummy_value() if result is None else result.ir
+
+    templates.infer_global(function, types.Function(Template))
+    for pattern in patterns or [(types.VarArg(types.Any),)]:
+        lower_builtin(function, *pattern)(lower)
+
+
+def _expose_operators() -> None:
+    either = [(VectorType, VectorType), (VectorType, types.Number), (types.Number, VectorType)]
+    for name in _ARITHMETIC:
+        patterns = [*either, (PointerType, types.Integer)] if name == "add" else either
+        _expose(getattr(operator, name), *patterns)
+        _expose(getattr(operator, "i" + name.rstrip("_")), *patterns)
+    for name in _COMPARISONS:
+        _expose(getattr(operator, name), *either)
+    _expose(operator.invert, (VectorType,))
+    _expose(operator.getitem, (PointerType, types.Integer))
+    _expose(operator.setitem, (PointerType, types.Integer, types.Any))
+
+
+_expose_operators()
+
+
+def argument_type(kind: Any) -> Any:
+    """The Numba type for a kind of argument: a dtype, `int`, or a named tuple of ints."""
+    if isinstance(kind, np.dtype):
+        return PointerType(kind)
+    if kind is int:
+        return types.int64
+    return types.NamedUniTuple(types.int64, len(kind._fields), kind)
+
+
+def compile_function(
+    function: Callable[..., Any], kinds: Sequence[Any], helpers: Sequence[Callable[..., Any]]
+) -> tuple[Any, Callable[..., None]]:
+    """The module that holds `function`, and a way to emit a call to it from flat arguments."""
+    for new in set(simd.PRIMITIVES) - _registered:
+        _expose(new)
+    for new in set(helpers) - _registered:
+        register_jitable(**_OPTIONS)(new)
+    _registered.update(simd.PRIMITIVES, helpers)
+
+    dispatcher = numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
+    arguments = tuple(map(argument_type, kinds))
+    dispatcher.compile(arguments)
+    compiled = dispatcher.overloads[arguments]
+    convention = compiled.target_context.call_conv
+    prototype = convention.get_function_type(compiled.signature.return_type, arguments)
+
+    def emit_call(*words: Any) -> None:
+        builder = simd.builder()
+        result, error, *parameters = prototype.args
+        args = [
+            builder.inttoptr(word, kind) if kind.is_pointer else word
+            for word, kind in zip(words, parameters, strict=True)
+        ]
+        slots = builder.alloca(result.pointee), builder.alloca(error.pointee)
+        simd.call(compiled.fndesc.mangled_name, prototype.return_type, *slots, *args)
+
+    return binding.parse_assembly(compiled.library.get_llvm_str()), emit_call

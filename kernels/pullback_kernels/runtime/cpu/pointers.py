@@ -1,0 +1,113 @@
+"""Memory access for `simd` values. Offsets count elements, and booleans are stored as bytes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from pullback_kernels.runtime.cpu import simd
+from pullback_kernels.runtime.cpu.simd import (
+    ADDRESS,
+    BOOL,
+    I32,
+    Dtype,
+    Value,
+    as_value,
+    builder,
+    llvm_type,
+    primitive,
+)
+
+
+class Pointer:
+    def __init__(self, address: Any, dtype: Dtype) -> None:
+        self.ir, self.dtype = address, dtype
+        self.stored = np.dtype(np.uint8) if dtype == BOOL else dtype
+
+    def typed(self, lanes: int = 0) -> Any:
+        return builder().bitcast(self.ir, llvm_type(self.stored, lanes).as_pointer())
+
+    def __add__(self, offset: Any) -> Pointer:
+        moved = builder().gep(self.typed(), [as_value(offset).ir])
+        return Pointer(builder().bitcast(moved, ADDRESS), self.dtype)
+
+    def __getitem__(self, offset: Any) -> Any:
+        return load(self + offset, 0)
+
+    def __setitem__(self, offset: Any, value: Any) -> None:
+        store(self + offset, as_value(value, self.dtype))
+
+
+def pointer_to(address: Value, dtype: Any) -> Pointer:
+    return Pointer(builder().inttoptr(address.ir, ADDRESS), np.dtype(dtype))
+
+
+@primitive
+def address_of(pointer: Any) -> Any:
+    return Value(builder().ptrtoint(pointer.ir, simd.I64), simd.INT64)
+
+
+@primitive
+def recast(pointer: Any, like: Any) -> Any:
+    """The same address, as a pointer to the dtype of `like`."""
+    return Pointer(pointer.ir, like.dtype)
+
+
+def first_lanes(count: Any, lanes: int) -> Value:
+    clamped = simd.maximum(simd.minimum(as_value(count), lanes), 0)
+    return simd.lane_numbers(lanes, np.dtype(np.int32)) < clamped  # type: ignore[no-any-return]
+
+
+@primitive
+def load(pointer: Any, lanes: int, count: Any = None, fill: Any = 0) -> Any:
+    """A vector. Given `count`, only that many lanes touch memory, and the rest hold `fill`."""
+    if count is None:
+        raw = builder().load(pointer.typed(lanes), align=1)
+        return Value(raw, pointer.stored, lanes).astype(pointer.dtype)
+    blank = simd.splat(as_value(fill, pointer.stored), lanes)
+    result = simd.Local(blank.astype(pointer.dtype))
+    # Masks are slow or missing before AVX-512, so whole vectors go around them.
+    with builder().if_else((as_value(count) >= lanes).ir, likely=True) as (whole, part):
+        with whole:
+            result.value = load(pointer, lanes)
+        with part:
+            args = pointer.typed(lanes), I32(1), first_lanes(count, lanes).ir, blank.ir
+            raw = simd.call(f"llvm.masked.load.{blank.suffix}.p0", blank.ir.type, *args)
+            result.value = blank.holding(raw)
+    return result.value
+
+
+@primitive
+def gather(pointer: Any, stride: Any, lanes: int, count: Any) -> Any:
+    """The first `count` of `lanes` elements that lie `stride` apart, then zeros."""
+    blank = simd.constant(0, pointer.stored, lanes)
+    step = as_value(stride) * pointer.stored.itemsize
+    addresses = simd.lane_numbers(lanes) * step + address_of(pointer)
+    pointers = builder().inttoptr(addresses.ir, simd.ir.VectorType(ADDRESS, lanes))
+    args = pointers, I32(1), first_lanes(count, lanes).ir, blank.ir
+    raw = simd.call(f"llvm.masked.gather.{blank.suffix}.v{lanes}p0", blank.ir.type, *args)
+    return blank.holding(raw).astype(pointer.dtype)
+
+
+@primitive
+def store(pointer: Any, value: Any, count: Any = None) -> None:
+    """Stores `value`, or its first `count` lanes, converted to the pointer's dtype."""
+    value = value.astype(pointer.dtype).astype(pointer.stored)
+    target = pointer.typed(value.lanes)
+    if count is None:
+        builder().store(value.ir, target, align=1)
+        return
+    with builder().if_else((as_value(count) >= value.lanes).ir, likely=True) as (whole, part):
+        with whole:
+            builder().store(value.ir, target, align=1)
+        with part:
+            args = value.ir, target, I32(1), first_lanes(count, value.lanes).ir
+            simd.call(f"llvm.masked.store.{value.suffix}.p0", simd.ir.VoidType(), *args)
+
+
+@primitive
+def prefetch(pointer: Any, level: int = 1, write: int = 0) -> None:
+    """Asks for a line in the cache of this level. Any address is safe."""
+    hints = I32(write), I32(4 - level), I32(1)
+    simd.call("llvm.prefetch.p0", simd.ir.VoidType(), pointer.ir, *hints)

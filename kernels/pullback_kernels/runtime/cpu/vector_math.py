@@ -1,0 +1,161 @@
+"""Elementary functions on vectors, good to a few units in the last place.
+
+LLVM would call the C library once for each lane. These reduce the argument to a short interval
+and sum a Taylor series there, cut where the next term falls under the dtype's precision.
+"""
+
+import math
+from collections.abc import Sequence
+from fractions import Fraction
+from typing import Any
+
+import numpy as np
+
+from pullback_kernels.runtime.cpu import simd
+from pullback_kernels.runtime.cpu.simd import Value, fma, primitive, select
+
+_LN2 = Fraction("0.6931471805599453094172321214581765680755")
+_HALF_PI = Fraction("1.5707963267948966192313216916397514420986")
+
+
+def c_library(name: str, x: Value, *others: Value) -> Value:
+    """The C function of this name, lane by lane."""
+    name += "f" if x.dtype.itemsize == 4 else ""
+    operands = simd.alike(x, *others)
+    b, element = simd.builder(), simd.llvm_type(x.dtype)
+    if not operands[0].lanes:
+        return x.holding(simd.call(name, element, *(operand.ir for operand in operands)))
+    result = simd.Local(operands[0])
+    for lane in simd.loop(0, operands[0].lanes):
+        args = [b.extract_element(operand.ir, lane.ir) for operand in operands]
+        value = simd.call(name, element, *args)
+        result.value = operands[0].holding(b.insert_element(result.value.ir, value, lane.ir))
+    return result.value
+
+
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+    """The lowest power's coefficient comes first."""
+    total: Any = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = fma(x, total, coefficient)
+    return total  # type: ignore[no-any-return]
+
+
+def _single(x: Value) -> bool:
+    return x.dtype.itemsize == 4
+
+
+def _integer(x: Value) -> str:
+    return f"i{x.dtype.itemsize}"
+
+
+def _split(number: Fraction, bits: int) -> tuple[float, float]:
+    """A short head, whose products with small integers are exact, and the rest."""
+    head = Fraction(round(number * 2**bits), 2**bits)
+    return float(head), float(number - head)
+
+
+def _nearest_integer(x: Value, scale: float) -> tuple[Value, Value]:
+    """round(x * scale), as a float and as an integer, by adding a number with no fraction bits."""
+    magic = 1.5 * 2.0 ** np.finfo(x.dtype).nmant
+    shifted = fma(x, scale, magic)
+    magic_bits = int(np.array(magic, x.dtype).view(_integer(x)))
+    return shifted - magic, shifted.view(_integer(x)) - magic_bits
+
+
+def _power_of_two(n: Value, like: Value) -> Value:
+    info = np.finfo(like.dtype)
+    return ((n + (info.maxexp - 1)) << info.nmant).view(like.dtype)  # type: ignore[no-any-return]
+
+
+def _exp_parts(x: Value, low: float, high: float) -> tuple[Value, Value]:
+    """(n, q) with exp(x) = 2**n * (1 + q), for x clamped to [low, high]."""
+    x = select(x < low, low, select(x > high, high, x))
+    whole, n = _nearest_integer(x, 1 / math.log(2))
+    head, tail = _split(_LN2, 12 if _single(x) else 32)
+    r = fma(whole, -tail, fma(whole, -head, x))
+    terms = [1 / math.factorial(k) for k in range(2, 8 if _single(x) else 14)]
+    return n, fma(r * r, polynomial(r, terms), r)
+
+
+@primitive
+def exp(x: Any) -> Any:
+    low, high = (-104.0, 89.0) if _single(x) else (-746.0, 710.0)
+    # Arithmetic that underflows takes a slow path in hardware, so such lanes sit it out.
+    vanishes = x < low
+    n, q = _exp_parts(select(vanishes, 0, x), low, high)
+    # Two factors, so that results may be subnormal or infinite while neither factor is.
+    half = n >> 1
+    return select(vanishes, 0, (q + 1) * _power_of_two(half, x) * _power_of_two(n - half, x))
+
+
+@primitive
+def expm1(x: Any) -> Any:
+    n, q = _exp_parts(x, -40.0, 89.0 if _single(x) else 710.0)
+    half = _power_of_two(n - 1, x)
+    return select(x == 0, x, 2 * fma(half, q, half - 0.5))
+
+
+@primitive
+def tanh(x: Any) -> Any:
+    n, q = _exp_parts(2 * abs(x), 0.0, 40.0)
+    scale = _power_of_two(n, x)
+    grown = fma(scale, q, scale - 1)
+    return (grown / (grown + 2)).intrinsic("copysign", x)
+
+
+@primitive
+def log(x: Any) -> Any:
+    info = np.finfo(x.dtype)
+    subnormal = x < float(info.tiny)
+    bits = select(subnormal, x * 2.0**info.nmant, x).view(_integer(x))
+    # x = 2**n * m, with m between the square roots of 1/2 and 2.
+    n = (bits - int(np.array(math.sqrt(0.5), x.dtype).view(_integer(x)))) >> info.nmant
+    f = (bits - (n << info.nmant)).view(x.dtype) - 1
+    whole = select(subnormal, n - info.nmant, n).astype("i4").astype(x.dtype)
+    # log(m) = 2 atanh(s), and 2 s = f - s f.
+    s = f / (f + 2)
+    series = s * s * polynomial(s * s, [2 / k for k in range(3, 11 if _single(x) else 23, 2)])
+    head, tail = _split(_LN2, 12 if _single(x) else 32)
+    result = fma(whole, head, fma(whole, tail, fma(s, series - f, f)))
+    special = select(x == 0, -math.inf, select(x < 0, math.nan, x))
+    return select((x > 0) & (x < math.inf), result, special)
+
+
+@primitive
+def log1p(x: Any) -> Any:
+    rounded = x + 1
+    # The ratio makes up for what the sum rounded away.
+    corrected = log(rounded) * (x / (rounded - 1))
+    return select((rounded == 1) | (x == math.inf), x, corrected)
+
+
+def _sine(x: Value, name: str, quarter_turns: int) -> Value:
+    if not _single(x) or not x.lanes:
+        return c_library(name, x)
+    # In float64, two parts of pi/2 reduce float32 arguments of up to a million accurately.
+    wide = x.astype("f8")
+    whole, n = _nearest_integer(wide, 2 / math.pi)
+    head, tail = _split(_HALF_PI, 30)
+    r = fma(whole, -tail, fma(whole, -head, wide)).astype(x.dtype)
+    quadrant = n.astype("i4") + quarter_turns
+    odd = [(-1) ** (k // 2) / math.factorial(k) for k in range(3, 11, 2)]
+    even = [(-1) ** (k // 2) / math.factorial(k) for k in range(0, 12, 2)]
+    sine = fma(r * r * r, polynomial(r * r, odd), r)
+    value = select((quadrant & 1) == 0, sine, polynomial(r * r, even))
+    value = select((quadrant & 2) == 0, value, -value)
+    result = simd.Local(value if quarter_turns else select(x == 0, x, value))
+    far = abs(x) > 1e6
+    with simd.when(simd.across_lanes(Value.__or__, far)):
+        result.value = select(far, c_library(name, x), result.value)
+    return result.value
+
+
+@primitive
+def sin(x: Any) -> Any:
+    return _sine(x, "sin", 0)
+
+
+@primitive
+def cos(x: Any) -> Any:
+    return _sine(x, "cos", 1)
