@@ -1,0 +1,206 @@
+"""Pullback: tensors and their derivatives, on the CPU and the GPU.
+
+>>> import pullback as pb
+>>> pb.grad(lambda x: pb.sum(x * x))([1.0, 2.0])
+Tensor([2., 4.], dtype=float32)
+"""
+
+from pullback import nn, optim
+from pullback.autodiff.reverse import grad, stop_gradient, value_and_grad, vjp
+from pullback.autodiff.tape import Tape
+from pullback.core import eager as _eager  # noqa: F401 (it puts itself at the bottom of the stack)
+from pullback.core.dtypes import bool_ as bool
+from pullback.core.dtypes import (
+    complex64,
+    complex128,
+    float16,
+    float32,
+    float64,
+    int8,
+    int16,
+    int32,
+    int64,
+    uint8,
+    uint16,
+    uint32,
+    uint64,
+)
+from pullback.core.kernel import Kernel
+from pullback.core.op import Op
+from pullback.core.sample import Sample
+from pullback.core.settings import device, kernels
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+from pullback.core.variable import Variable
+from pullback.errors import (
+    AxisError,
+    DerivativeError,
+    DeviceError,
+    DtypeError,
+    NoValueError,
+    ShapeError,
+)
+from pullback.ops import methods as _methods
+from pullback.ops.arithmetic import (
+    abs,
+    add,
+    astype,
+    conj,
+    divide,
+    floor,
+    maximum,
+    minimum,
+    multiply,
+    negative,
+    sign,
+    square,
+    strong_multiply,
+    subtract,
+    where,
+)
+from pullback.ops.creation import (
+    arange,
+    asarray,
+    full,
+    full_like,
+    ones,
+    ones_like,
+    zeros,
+    zeros_like,
+)
+from pullback.ops.cumulative import cumulative_prod, cumulative_sum, prod
+from pullback.ops.elementwise import elementwise
+from pullback.ops.exponential import cos, exp, expm1, log, log1p, pow, sin, sqrt, tanh
+from pullback.ops.gather import take_along_axis
+from pullback.ops.logic import (
+    bitwise_and,
+    bitwise_invert,
+    bitwise_or,
+    bitwise_xor,
+    equal,
+    greater,
+    greater_equal,
+    isnan,
+    less,
+    less_equal,
+    not_equal,
+)
+from pullback.ops.matmul import matmul
+from pullback.ops.reduce import argmax, argmin, max, mean, min, sum
+from pullback.ops.shape import (
+    broadcast_to,
+    concat,
+    expand_dims,
+    flip,
+    matrix_transpose,
+    moveaxis,
+    permute_dims,
+    reshape,
+    stack,
+)
+
+__all__ = [
+    "AxisError",
+    "DerivativeError",
+    "DeviceError",
+    "DtypeError",
+    "Kernel",
+    "NoValueError",
+    "Op",
+    "Sample",
+    "ShapeError",
+    "Spec",
+    "Tape",
+    "Tensor",
+    "Variable",
+    "abs",
+    "add",
+    "arange",
+    "argmax",
+    "argmin",
+    "asarray",
+    "astype",
+    "bitwise_and",
+    "bitwise_invert",
+    "bitwise_or",
+    "bitwise_xor",
+    "bool",
+    "broadcast_to",
+    "complex64",
+    "complex128",
+    "concat",
+    "conj",
+    "cos",
+    "cumulative_prod",
+    "cumulative_sum",
+    "device",
+    "divide",
+    "elementwise",
+    "equal",
+    "exp",
+    "expand_dims",
+    "expm1",
+    "flip",
+    "float16",
+    "float32",
+    "float64",
+    "floor",
+    "full",
+    "full_like",
+    "grad",
+    "greater",
+    "greater_equal",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "isnan",
+    "kernels",
+    "less",
+    "less_equal",
+    "log",
+    "log1p",
+    "matmul",
+    "matrix_transpose",
+    "max",
+    "maximum",
+    "mean",
+    "min",
+    "minimum",
+    "moveaxis",
+    "multiply",
+    "negative",
+    "nn",
+    "not_equal",
+    "ones",
+    "ones_like",
+    "optim",
+    "permute_dims",
+    "pow",
+    "prod",
+    "reshape",
+    "sign",
+    "sin",
+    "sqrt",
+    "square",
+    "stack",
+    "stop_gradient",
+    "strong_multiply",
+    "subtract",
+    "sum",
+    "take_along_axis",
+    "tanh",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "value_and_grad",
+    "vjp",
+    "where",
+    "zeros",
+    "zeros_like",
+]
+
+__version__ = "0.1.0"
+
+_methods.install()

@@ -1,0 +1,311 @@
+"""Reverse mode: a tape observes ops as they run, then plays their backward rules in reverse."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple, Self
+
+from pullback.core import convert, tree
+from pullback.core.interpreter import (
+    Interpreter,
+    Params,
+    Rule,
+    dropped_gradient,
+)
+from pullback.core.op import Op
+from pullback.core.spec import Spec
+from pullback.core.tensor import Operand, Tensor, new_id
+from pullback.core.variable import Variable
+from pullback.devices import Device
+from pullback.errors import DerivativeError, DtypeError, ShapeError
+from pullback.ops.arithmetic import add
+from pullback.ops.creation import filled_view, zeros
+
+# No tensor that a tape follows has this id.
+UNFOLLOWED = 0
+
+
+class Entry(NamedTuple):
+    """One op as it ran. An input or output that its backward does not need is only a Spec."""
+
+    op: Op | Rule
+    input_ids: list[int]
+    output_ids: list[int]
+    inputs: list[Any]
+    outputs: Any
+    params: Params
+
+
+class Recorder(Interpreter):
+    """Follows the tensors whose ids are in `followed`, and all that is computed from them."""
+
+    def __init__(self) -> None:
+        self.followed: set[int] = set()
+        self.entries: list[Entry] = []
+        self.paused = 0
+
+    def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
+        followed = self.followed
+        ids = [x._id if x._id in followed else UNFOLLOWED for x in inputs]
+        if op.constant:
+            ids = [UNFOLLOWED if i in op.constant else id_ for i, id_ in enumerate(ids)]
+        if not any(ids) or self.paused:
+            return self.below.apply(op, inputs, params)
+        if op.backward is None and op.composition is not None:
+            return self.expand(op, inputs, params)
+
+        result = self.below.apply(op, inputs, params)
+        outputs = result if type(result) is tuple else (result,)
+        output_ids = [y._id if y._spec.inexact else UNFOLLOWED for y in outputs]
+        if any(output_ids):
+            keeps, keeps_output = op._saved(ids)
+            saved = [
+                x._alias() if keeps is None or i in keeps else x._spec for i, x in enumerate(inputs)
+            ]
+            kept = [y._alias() if keeps_output else y._spec for y in outputs]
+            out = tuple(kept) if result is outputs else kept[0]
+            self._record(Entry(op, ids, output_ids, saved, out, params))
+        return result
+
+    def attach(
+        self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
+    ) -> list[Tensor]:
+        outputs = self.below.attach(values, inputs, rule)
+        ids = [x._id if x._id in self.followed else UNFOLLOWED for x in inputs]
+        if any(ids) and not self.paused:
+            output_ids = [y._id if y._spec.inexact else UNFOLLOWED for y in outputs]
+            specs = [x._spec for x in inputs], tuple(y._spec for y in outputs)
+            self._record(Entry(rule, ids, output_ids, *specs, {}))
+        return outputs
+
+    def _record(self, entry: Entry) -> None:
+        self.entries.append(entry)
+        self.followed.update(entry.output_ids)
+        self.followed.discard(UNFOLLOWED)
+
+    def concrete(self, tensor: Tensor, use: str | None) -> Tensor:
+        if use and tensor._id in self.followed:
+            raise dropped_gradient(use)
+        return self.below.concrete(tensor, use)
+
+    def follows(self, tensor: Tensor) -> bool:
+        return tensor._id in self.followed or self.below.follows(tensor)
+
+    def pull(
+        self, seeds: Iterable[tuple[int, Tensor]], sources: Iterable[int], *, keep: bool
+    ) -> dict[int, Tensor]:
+        """The gradient at each source id that the seeded ids depend on."""
+        sources = set(sources)
+        # Only what lies downstream of a source needs a gradient.
+        needed, path = set(sources), []
+        for entry in self.entries:
+            if not needed.isdisjoint(entry.input_ids):
+                needed.update(entry.output_ids)
+                needed.discard(UNFOLLOWED)
+                path.append(entry)
+        if not keep:
+            self.entries, self.followed = [], set()
+
+        gradients: dict[int, Tensor] = {}
+        _accumulate(gradients, seeds)
+        while path:
+            # Each entry is dropped as it is used, and its saved tensors with it.
+            entry = path.pop()
+            dys = [
+                gradients.get(id_) if id_ in sources else gradients.pop(id_, None)
+                for id_ in entry.output_ids
+            ]
+            if any(dy is not None for dy in dys):
+                wanted = [id_ in needed for id_ in entry.input_ids]
+                found = zip(entry.input_ids, backward(entry, dys, wanted), strict=True)
+                _accumulate(gradients, found)
+        return gradients
+
+
+def _accumulate(gradients: dict[int, Tensor], found: Iterable[tuple[int, Tensor | None]]) -> None:
+    for id_, gradient in found:
+        if gradient is not None:
+            gradients[id_] = add(gradients[id_], gradient) if id_ in gradients else gradient
+
+
+def backward(entry: Entry, dys: Sequence[Tensor | None], wanted: list[bool]) -> list[Tensor | None]:
+    """Runs one entry's rule, and checks that it gave each wanted gradient."""
+    op, _, _, inputs, outputs, params = entry
+    like = next(dy for dy in dys if dy is not None)
+    dy: Any = like
+    if type(outputs) is tuple:
+        dy = tuple(_or_zeros(*pair, like.device) for pair in zip(dys, outputs, strict=True))
+    if isinstance(op, Rule):
+        results = op.pull(dy, wanted)
+    elif op.backward is None:
+        raise DerivativeError(
+            f"{op.name}: has no derivative. Give the op a `backward` rule or a `composition`"
+        )
+    else:
+        results = op._pull(dy, inputs, outputs, params, wanted)
+    if not isinstance(results, tuple | list):
+        results = [results]
+    if len(results) != len(inputs):
+        raise DerivativeError(
+            f"{op.name}: its backward gave {len(results)} gradients for {len(inputs)} inputs"
+        )
+    return [
+        _checked(op.name, i, results[i], inputs[i], like) if needed else None
+        for i, needed in enumerate(wanted)
+    ]
+
+
+def _or_zeros(dy: Tensor | None, output: Tensor | Spec, device: Device) -> Tensor | None:
+    inexact = (output if isinstance(output, Spec) else output._spec).inexact
+    return filled_view(0, output, device) if dy is None and inexact else dy
+
+
+def _checked(name: str, position: int, gradient: Any, like: Any, beside: Tensor) -> Tensor:
+    spec = like if type(like) is Spec else like._spec
+    if type(gradient) is Tensor and gradient._spec is spec:
+        return gradient
+    if gradient is None:
+        raise DerivativeError(
+            f"{name}: has no derivative for input {position}. If it is meant to be zero, give "
+            "zeros from the backward, or pass that input through pb.stop_gradient"
+        )
+    if not isinstance(gradient, Tensor):
+        gradient = convert.asarray(gradient, beside=beside, name=f"the backward of {name}")
+    if gradient.shape != spec.shape:
+        raise ShapeError(
+            f"{name}: its backward gave the shape {gradient.shape} for input {position}, "
+            f"which has the shape {spec.shape}"
+        )
+    return gradient if gradient.dtype is spec.dtype else gradient.astype(spec.dtype)  # type: ignore[no-any-return]
+
+
+def seed_for(name: str, y: Tensor, seed: Any) -> Tensor:
+    """The gradient that a backward pass starts from. None gives the gradient of the sum."""
+    if seed is None:
+        return filled_view(1, y, y.device)
+    given = convert.asarray(seed, beside=y, name=name)
+    convert.one_device(name, (y, given))
+    if given.shape != y.shape:
+        raise ShapeError(f"{name}: the seed has shape {given.shape}, but the result {y.shape}")
+    return given.astype(y.dtype)
+
+
+def gradient_or_zeros(gradient: Tensor | None, like: Operand) -> Tensor:
+    if gradient is None:
+        return zeros(like.shape, like.dtype, device=like.device)
+    return gradient._alias()
+
+
+class _VariableRecorder(Recorder):
+    def __init__(self) -> None:
+        super().__init__()
+        # A variable that was assigned meanwhile was read under several ids.
+        self.reads: dict[Variable, set[int]] = {}
+        self.spent = False
+
+    def read(self, variable: Variable) -> Tensor:
+        value = self.below.read(variable)
+        if value._spec.inexact and not self.spent:
+            self.followed.add(value._id)
+            self.reads.setdefault(variable, set()).add(value._id)
+        return value
+
+    def update(self, targets: Sequence[Variable], op: Op, inputs: Sequence[Any]) -> None:
+        self.below.update(targets, op, inputs)
+
+
+class Tape:
+    """Records the ops on variables and watched tensors, to give their gradients afterwards.
+
+    >>> w = Variable([1.0, 2.0])
+    >>> with Tape() as tape:
+    ...     loss = (w * w).sum()
+    >>> tape.gradient(loss, w)
+    Tensor([2., 4.], dtype=float32)
+
+    `gradient` frees what was recorded, unless the tape is `persistent`.
+    """
+
+    def __init__(self, persistent: bool = False) -> None:
+        self.persistent = persistent
+        self._recorder = _VariableRecorder()
+        # The ids made during each `with` block; the last is open while the tape records.
+        self._spans: list[list[float]] = []
+
+    def __enter__(self) -> Self:
+        if self._spans and self._spans[-1][1] == float("inf"):
+            raise RuntimeError("Tape: it is already recording")
+        self._require_unspent()
+        self._spans.append([new_id(), float("inf")])
+        self._recorder.__enter__()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._recorder.__exit__()
+        self._spans[-1][1] = new_id()
+
+    def watch(self, *tensors: Any) -> None:
+        """Follows these tensors, or nested containers of them, from now on."""
+        for leaf in tree.leaves(tensors):
+            _require_source("Tape.watch", leaf)
+            if isinstance(leaf, Tensor):
+                self._recorder.followed.add(leaf._id)
+
+    def gradient(self, y: Any, sources: Any, seed: Any = None) -> Any:
+        """The gradients of `y`, in the structure of `sources`.
+
+        `seed` is the gradient of `y` itself; without it, `y` is summed. Where `y` does not depend
+        on a source, the gradient is zeros.
+        """
+        self._require_unspent()
+        recorder, leaves = self._recorder, tree.leaves(sources)
+        ids = [self._source_ids(source) for source in leaves]
+        pairs = zip(tree.leaves(y), tree.matching(y, seed, "Tape.gradient: seed"), strict=True)
+        seeds = [self._seed(output, given) for output, given in pairs]
+        if not self.persistent:
+            recorder.spent, recorder.reads = True, {}
+        found = recorder.pull(seeds, (i for each in ids for i in each), keep=self.persistent)
+        results = []
+        for source, each in zip(leaves, ids, strict=True):
+            parts = [found[id_] for id_ in each if id_ in found]
+            results.append(gradient_or_zeros(sum(parts[1:], parts[0]) if parts else None, source))
+        return tree.rebuild(sources, results)
+
+    def _require_unspent(self) -> None:
+        if self._recorder.spent:
+            raise DerivativeError(
+                "Tape: its gradient was already taken, which freed it. "
+                "Use Tape(persistent=True) to take several"
+            )
+
+    def _source_ids(self, source: Any) -> list[int]:
+        _require_source("Tape.gradient", source)
+        if isinstance(source, Variable):
+            return sorted(self._recorder.reads.get(source, ()))
+        if source._id not in self._recorder.followed:
+            raise DerivativeError(
+                f"Tape.gradient: a source of shape {source.shape} was not watched. "
+                "Call tape.watch(t) before using it, or make it a Variable"
+            )
+        return [source._id]
+
+    def _seed(self, output: Any, seed: Any) -> tuple[int, Tensor]:
+        _require_source("Tape.gradient", output, "the result")
+        y = self._recorder.read(output) if isinstance(output, Variable) else output
+        recorded = any(start < y._id < end for start, end in self._spans)
+        if not recorded and y._id not in self._recorder.followed:
+            raise DerivativeError(
+                "Tape.gradient: the result was not computed inside the tape's `with` block, "
+                "so the tape never saw how. Move every step of it into the block"
+            )
+        return y._id, seed_for("Tape.gradient", y, seed)
+
+
+def _require_source(name: str, leaf: Any, what: str = "a source") -> None:
+    if not isinstance(leaf, Operand):
+        raise TypeError(
+            f"{name}: {what} must be a tensor or a variable, not {type(leaf).__name__}. "
+            "Convert it with pb.asarray first, and compute with that tensor"
+        )
+    if not leaf._spec.inexact:
+        raise DtypeError(f"{name}: {what} has dtype {leaf.dtype}, and only floats have gradients")

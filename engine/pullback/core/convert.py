@@ -1,0 +1,283 @@
+"""Turns what users pass into tensors. Every op converts its arguments here."""
+
+from __future__ import annotations
+
+import functools
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback import devices
+from pullback.core import dtypes, settings, tree
+from pullback.core.dtypes import KINDS, Dtype
+from pullback.core.spec import Spec
+from pullback.core.tensor import Operand, Tensor, new_id
+from pullback.devices import CPU, Device
+from pullback.errors import DeviceError, DtypeError
+from pullback_kernels.runtime.arrays import namespace
+
+ACCEPTED = (
+    "a tensor, a variable, a NumPy or CuPy array, a number, nested lists of numbers, "
+    "or an object with DLPack"
+)
+_PYTHON_KINDS: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
+_DLPACK_CPU = 1
+
+
+def asarray(
+    obj: Any,
+    dtype: Any = None,
+    device: str | Device | None = None,
+    copy: bool | None = None,
+    *,
+    beside: Operand | None = None,
+    name: str = "asarray",
+) -> Tensor:
+    """Host data follows the device of `beside`, and Python numbers its dtype if that is a float."""
+    wanted = None if dtype is None else dtypes.as_dtype(dtype)
+    target = None if device is None else devices.find(device)
+    if isinstance(obj, Operand):
+        tensor = obj._tensor()
+    elif _is_on_gpu(obj):
+        tensor = _from_gpu(name, obj, copy)
+    elif isinstance(obj, list | tuple) and _holds_tensors(obj):
+        tensor = Operand._stack(obj)
+    else:
+        home = target or (None if beside is None else beside._device)
+        like = beside.dtype if beside is not None and beside._spec.inexact else None
+        return _from_host(name, obj, wanted, home or settings.current().device, like, copy)
+    if wanted in (None, tensor.dtype) and target in (None, tensor.device):
+        return tensor
+    if copy is False:
+        raise ValueError(f"{name}: another dtype or device needs a copy, but copy is False")
+    return tensor.astype(wanted or tensor.dtype).to_device(target or tensor.device)
+
+
+def tensor(name: str, obj: Any) -> Tensor:
+    """The argument of the op `name` as a tensor."""
+    return obj if type(obj) is Tensor else asarray(obj, name=name)
+
+
+def index(name: str, obj: Any, beside: Tensor) -> Tensor:
+    """Indices, labels or a mask: host data follows the device of `beside`, but not its dtype."""
+    if isinstance(obj, Operand) or _is_on_gpu(obj):
+        return asarray(obj, name=name)
+    empty = isinstance(obj, list | tuple) and not tree.leaves(obj)
+    return asarray(obj, dtypes.int64 if empty else None, beside.device, name=name)
+
+
+def with_indices(name: str, values: Any, indices: Any) -> tuple[Tensor, Tensor]:
+    """Floats and indices into them, on one device. Integer indices become int64."""
+    placed = isinstance(indices, Operand) and not isinstance(values, Operand)
+    (x,) = promoted(
+        name, asarray(values, beside=indices if placed else None, name=name), inexact=True
+    )
+    found = index(name, indices, x)
+    return x, found.astype(dtypes.int64) if KINDS[found.dtype] in "iu" else found
+
+
+def wrap(array: Any, device: Device) -> Tensor:
+    """A tensor over an array of that device, which nothing may change afterwards."""
+    return Tensor(array, Spec.of(array.shape, array.dtype), device, new_id())
+
+
+def number(value: Any, dtype: Dtype) -> Tensor:
+    """A number that stays on the host, which an elementwise kernel takes by value."""
+    if value:
+        return _cached_number(value, dtype)
+    return Tensor(dtype.type(value), Spec.of((), dtype), None, 0)  # the cache cannot tell -0 from 0
+
+
+@functools.lru_cache(maxsize=1024)
+def _cached_number(value: Any, dtype: Dtype) -> Tensor:
+    with np.errstate(over="ignore"):
+        return Tensor(dtype.type(value), Spec.of((), dtype), None, 0)
+
+
+def operands(name: str, *args: Any) -> list[Tensor]:
+    """Each argument as a tensor, all on one device. They keep their dtypes."""
+    for arg in args:
+        if type(arg) is not Tensor:
+            break
+    else:
+        return list(args)
+    found = [
+        asarray(arg, name=name) if isinstance(arg, Operand) or _is_on_gpu(arg) else arg
+        for arg in args
+    ]
+    # Arrays go before lists and numbers, which may take their dtype.
+    for arrays_only in (True, False):
+        for i, arg in enumerate(found):
+            if type(arg) is not Tensor and (isinstance(arg, np.ndarray) or not arrays_only):
+                found[i] = asarray(arg, beside=_leader(found), name=name)
+    return found
+
+
+def promoted(name: str, *args: Any, inexact: bool = False, numbers: bool = False) -> list[Tensor]:
+    """Each argument as a tensor of one common dtype, which is a float one if `inexact`.
+
+    With `numbers`, scalars stay on the host, unless there is nothing else.
+    """
+    kinds = [_PYTHON_KINDS.get(type(arg)) or _scalar_kind(arg) for arg in args]
+    tensors = operands(name, *[arg for arg, kind in zip(args, kinds, strict=True) if not kind])
+    if not tensors:
+        dtype = common_dtype(name, args, inexact)
+        return [asarray(arg, dtype, name=name) for arg in args]
+    dtype = common_dtype(name, [*tensors, *filter(None, kinds)], inexact)
+    remaining = iter(tensors)
+    results = []
+    for arg, kind in zip(args, kinds, strict=True):
+        if not kind:
+            tensor = next(remaining)
+            results.append(tensor if tensor._spec.dtype is dtype else tensor.astype(dtype))
+        elif numbers:
+            results.append(scalar(name, arg, dtype))
+        else:
+            results.append(asarray(arg, dtype, beside=tensors[0], name=name))
+    return results
+
+
+def scalar(name: str, value: Any, dtype: Dtype) -> Tensor:
+    try:
+        return number(value.item() if isinstance(value, np.generic) else value, dtype)
+    except OverflowError:
+        raise OverflowError(f"{name}: {value} does not fit in {dtype}") from None
+
+
+def common_dtype(name: str, items: Sequence[Any], inexact: bool = False) -> Dtype:
+    """For tensors, scalars and kinds of scalar. NumPy scalars count in full only among scalars."""
+    dtype, kinds = dtypes.bool_, ["f"] * inexact
+    try:
+        for item in items:
+            if isinstance(item, Operand | np.generic):
+                dtype = dtypes.promote(dtype, item.dtype)
+            else:
+                kinds.append(item if type(item) is str else _scalar_kind(item))
+    except DtypeError as error:
+        raise DtypeError(f"{name}: {error}") from None
+    for kind in kinds:
+        dtype = dtypes.beside(dtype, kind, settings.current().default_float)
+    return dtype
+
+
+def is_scalar(obj: Any) -> bool:
+    return bool(_scalar_kind(obj))
+
+
+def one_device(name: str, tensors: Sequence[Operand]) -> Device | None:
+    found = list(dict.fromkeys(t._device for t in tensors if t._device is not None))
+    if len(found) > 1:
+        raise DeviceError(
+            f"{name}: its tensors are on {' and '.join(map(str, found))}. "
+            "Move them to one device with .to_device()"
+        )
+    return found[0] if found else None
+
+
+def _scalar_kind(obj: Any) -> str:
+    if type(obj) is Tensor:
+        return ""
+    if isinstance(obj, np.generic):
+        return KINDS.get(obj.dtype, "")
+    return next((kind for cls, kind in _PYTHON_KINDS.items() if isinstance(obj, cls)), "")
+
+
+def _leader(args: Sequence[Any]) -> Tensor | None:
+    """The tensor that host data follows: the widest float, or else any."""
+    tensors = (arg for arg in args if type(arg) is Tensor)
+    return max(tensors, key=lambda t: t._spec.inexact * t.dtype.itemsize, default=None)
+
+
+def _holds_tensors(items: Sequence[Any]) -> bool:
+    kinds = set(map(type, items))
+    if kinds <= _PYTHON_KINDS.keys():
+        return False
+    return any(isinstance(leaf, Operand) or _is_on_gpu(leaf) for leaf in tree.leaves(items))
+
+
+def _is_on_gpu(obj: Any) -> bool:
+    if isinstance(obj, np.ndarray | np.generic | list | tuple | int | float):
+        return False
+    if type(obj).__name__ == "SimArray":
+        return True
+    if hasattr(type(obj), "__dlpack_device__"):
+        return bool(obj.__dlpack_device__()[0] != _DLPACK_CPU)
+    return hasattr(obj, "__cuda_array_interface__")
+
+
+def _from_gpu(name: str, obj: Any, copy: bool | None) -> Tensor:
+    if type(obj).__name__ == "SimArray":
+        array, device = obj, devices.find("cuda-sim")
+    else:
+        cupy = devices.find("cuda").xp
+        foreign = not isinstance(obj, cupy.ndarray) and hasattr(obj, "__dlpack__")
+        array = cupy.from_dlpack(obj) if foreign else obj
+        array = array if isinstance(array, cupy.ndarray) else cupy.asarray(array)
+        device = devices.find(f"cuda:{array.device.id}")
+    _checked_dtype(name, obj, array)
+    with device.active():
+        return wrap(array if copy is False else namespace(array).copy(array, order="C"), device)
+
+
+def _from_host(
+    name: str, obj: Any, dtype: Dtype | None, device: Device, like: Dtype | None, copy: bool | None
+) -> Tensor:
+    array = _host_array(name, obj)
+    found = _checked_dtype(name, obj, array)
+    if dtype is None and _is_python_data(obj):
+        default = settings.current().default_float
+        if like is not None and KINDS[found] != "b":
+            dtype = dtypes.beside(like, KINDS[found], default)
+        elif dtypes.is_inexact(found):
+            dtype = dtypes.beside(default, KINDS[found], default)
+    dtype = dtype or found
+    if copy is False:
+        shareable = array.flags.aligned and not any(s % array.itemsize for s in array.strides)
+        if device is not CPU or array.dtype != dtype or _is_python_data(obj) or not shareable:
+            raise ValueError(f"{name}: this {type(obj).__name__} needs a copy, but copy is False")
+        return wrap(array.view(), CPU)
+    if KINDS[found] == "c" and KINDS[dtype] not in "cb":
+        raise DtypeError(f"{name}: {dtype} cannot hold complex numbers; take their real part first")
+    if array.dtype != dtype:
+        try:
+            with np.errstate(over="ignore", invalid="ignore"):
+                # From the Python objects again, so that NumPy checks their range.
+                exact = _is_python_data(obj) and KINDS[dtype] in "iu"
+                array = np.asarray(obj, dtype) if exact else array.astype(dtype)
+        except (OverflowError, ValueError) as error:
+            raise type(error)(f"{name}: {error}") from None
+    return wrap(device.from_host(array), device)
+
+
+def _is_python_data(obj: Any) -> bool:
+    while isinstance(obj, list | tuple) and obj:
+        obj = obj[0]
+    return isinstance(obj, list | tuple | range | int | float | complex) and not (
+        isinstance(obj, np.generic)
+    )
+
+
+def _host_array(name: str, obj: Any) -> NDArray[Any]:
+    if type(obj).__name__ == "MaskedArray":
+        raise TypeError(f"{name}: a masked array would lose its mask; pass its .filled(value)")
+    if not isinstance(obj, np.ndarray) and hasattr(obj, "__dlpack__"):
+        return np.from_dlpack(obj)
+    try:
+        return np.asarray(obj)
+    except ValueError:
+        raise ValueError(
+            f"{name}: the nested lists {reprlib.repr(obj)} are ragged. "
+            "Lists at the same depth must have the same length"
+        ) from None
+
+
+def _checked_dtype(name: str, obj: Any, array: Any) -> Dtype:
+    if array.dtype in KINDS or array.dtype.newbyteorder("=") in KINDS:
+        return dtypes.as_dtype(array.dtype)
+    given = f"{type(obj).__name__} {reprlib.repr(obj)}"
+    if hasattr(obj, "dtype"):
+        given = f"an array of dtype {array.dtype}"
+    raise TypeError(f"{name}: cannot make a tensor from {given}. A tensor may be {ACCEPTED}")

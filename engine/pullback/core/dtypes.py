@@ -1,0 +1,77 @@
+"""The dtypes, and how two of them combine."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from pullback.errors import DtypeError
+
+Dtype = np.dtype[Any]
+
+bool_ = np.dtype("bool")
+int8, int16, int32, int64 = (np.dtype(f"int{bits}") for bits in (8, 16, 32, 64))
+uint8, uint16, uint32, uint64 = (np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64))
+float16, float32, float64 = (np.dtype(f"float{bits}") for bits in (16, 32, 64))
+complex64, complex128 = np.dtype("complex64"), np.dtype("complex128")
+
+# Each dtype's kind: b(ool), i(nt), u(nsigned), f(loat) or c(omplex).
+KINDS: dict[Dtype, str] = {
+    dtype: dtype.kind
+    for dtype in (
+        *(bool_, int8, int16, int32, int64, uint8, uint16, uint32, uint64),
+        *(float16, float32, float64, complex64, complex128),
+    )
+}
+# One object for each dtype, so that `is` compares them.
+_CANONICAL: dict[Any, Dtype] = {dtype: dtype for dtype in KINDS}
+_KIND_NAMES = {"b": "bool", "i": "integer", "u": "integer", "f": "float", "c": "complex"}
+
+
+def as_dtype(dtype: Any) -> Dtype:
+    """The dtype for a NumPy dtype, a scalar type or a name."""
+    try:
+        if dtype is not None:
+            return _CANONICAL[np.dtype(dtype).newbyteorder("=")]
+    except (TypeError, ValueError, KeyError):
+        pass
+    raise DtypeError(f"{dtype!r} is not a dtype of tensors: use {', '.join(map(str, KINDS))}")
+
+
+def is_inexact(dtype: Dtype) -> bool:
+    return KINDS[dtype] in "fc"
+
+
+def require(kinds: str, **dtypes: Dtype) -> None:
+    """Raises unless each named dtype is of one of these kinds, and all are the same."""
+    for name, dtype in dtypes.items():
+        if KINDS[dtype] not in kinds:
+            wanted = " or ".join(dict.fromkeys(_KIND_NAMES[kind] for kind in kinds))
+            raise DtypeError(f"{name} has dtype {dtype}, but must be {wanted}")
+    if len(set(dtypes.values())) > 1:
+        found = ", ".join(f"{name} is {dtype}" for name, dtype in dtypes.items())
+        raise DtypeError(f"the dtypes must be the same, but {found}")
+
+
+@functools.cache
+def promote(a: Dtype, b: Dtype) -> Dtype:
+    """As in NumPy, except that an integer never widens a float."""
+    if is_inexact(a) != is_inexact(b):
+        return as_dtype(a if is_inexact(a) else b)
+    result = as_dtype(np.promote_types(a, b))
+    if is_inexact(result) and not is_inexact(a):
+        raise DtypeError(f"no integer dtype holds both {a} and {b}: convert one with astype")
+    return result
+
+
+def beside(dtype: Dtype, kind: str, default_float: Dtype) -> Dtype:
+    """The result's dtype when a number of this kind meets a tensor of `dtype`."""
+    if kind == "c":
+        return promote(dtype if is_inexact(dtype) else default_float, complex64)
+    if kind == "f" and not is_inexact(dtype):
+        return default_float
+    return int64 if kind in "iu" and dtype is bool_ else dtype
+
+
+def real_part(dtype: Dtype) -> Dtype:
+    return {complex64: float32, complex128: float64}.get(dtype, dtype)

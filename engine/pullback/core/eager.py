@@ -1,0 +1,207 @@
+"""The bottom interpreter, which runs kernels.
+
+All that depends only on a call's signature (checks, output shapes, the choice of kernel) is
+decided once and kept as a plan, since it costs more than a small op does.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from pullback.core import convert, settings
+from pullback.core.interpreter import (
+    BOTTOM,
+    NO_PARAMS,
+    Interpreter,
+    Params,
+    Rule,
+    Tracer,
+    as_tuple,
+    escaped,
+)
+from pullback.core.kernel import Launcher
+from pullback.core.op import Op
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor, new_id
+from pullback.core.variable import Variable
+from pullback.devices import Device
+from pullback.errors import DeviceError
+
+MOST_PLANS = 2048
+
+_settings = settings.current
+
+
+class Plan(NamedTuple):
+    # From the input arrays to the output arrays. None if the composition runs instead.
+    run: Callable[..., Any] | None
+    outputs: Any
+    device: Device | None
+    # "reference", "composition", or the kind of the kernel.
+    choice: str
+    # For a kernel: from the input arrays and the output arrays to fill.
+    fill: Callable[[Sequence[Any], Sequence[Any], Params], None] | None = None
+
+
+class Call(NamedTuple):
+    """What an observer is shown."""
+
+    op: Op
+    inputs: Sequence[Tensor]
+    params: Params
+    plan: Plan
+
+
+class Eager(Interpreter):
+    def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
+        now = _settings()
+        # Devices last for ever, and hashing one would call into Python.
+        key: list[Any] = [now.kernels]
+        arrays = []
+        for x in inputs:
+            key += x._spec, id(x._device)
+            arrays.append(x._data)
+        if params:
+            key += *params.items(), *map(type, params.values())
+        try:
+            plan = op._plans[tuple(key)]
+        except (KeyError, TypeError):
+            plan = _remember(op, key, make_plan(op, inputs, params, now.kernels))
+        run, outputs, device, _, _ = plan
+        if run is None:
+            return self.expand(op, inputs, params)
+        if now.observers:
+            return _observed(now.observers, Call(op, inputs, params, plan))
+        results = run(*arrays, **params)
+        if type(outputs) is Spec:
+            return Tensor(results, outputs, device, new_id())
+        return _tensors(results, plan)
+
+    def attach(
+        self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
+    ) -> list[Tensor]:
+        return [value._holding(value._data) for value in values]
+
+    def read(self, variable: Variable) -> Tensor:
+        return variable._value._alias()
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        data, device = self.concrete(value, None)._data, variable.device
+        with device.active():
+            if (fault := device.fault_flag(data)) is not None:
+                data = device.xp.where(fault != 0, variable._value._data, data)
+            variable._value = value._holding(device.contiguous(data))
+
+    def update(
+        self, targets: Sequence[Variable], op: Op, inputs: Sequence[Tensor | Variable]
+    ) -> None:
+        device, now = targets[0].device, _settings()
+        reusable = [device.is_sole_owner(target._value) for target in targets]
+        tensors = [x._value if isinstance(x, Variable) else x for x in inputs]
+        key = [now.kernels, *(part for x in tensors for part in (x._spec, id(x._device)))]
+        plan = op._plans.get(tuple(key))
+        plan = plan or _remember(op, key, make_plan(op, tensors, NO_PARAMS, now.kernels))
+        if plan.fill is None or now.observers:
+            outputs = [t._data for t in as_tuple(self.apply(op, tensors, NO_PARAMS))]
+        else:
+            outputs = [
+                target._value._data if free else device.empty(target.shape, target.dtype)
+                for target, free in zip(targets, reusable, strict=True)
+            ]
+            plan.fill([x._data for x in tensors], outputs, NO_PARAMS)
+        for target, data in zip(targets, outputs, strict=True):
+            target._value = target._value._holding(data)
+
+    def concrete(self, tensor: Tensor, use: str | None) -> Tensor:
+        if isinstance(tensor._data, Tracer):
+            raise escaped()
+        return tensor
+
+    def follows(self, tensor: Tensor) -> bool:
+        return False
+
+
+BOTTOM.__class__ = Eager
+
+
+def make_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> Plan:
+    device = convert.one_device(op.name, inputs)
+    specs = [x._spec for x in inputs]
+    outputs = op._infer(specs, params)
+    if isinstance(params.get("device"), Device):
+        device = params["device"]
+    elif not inputs:
+        raise TypeError(f"{op.name}: an op needs at least one input")
+
+    optional = op._has_reference
+    empty = any(spec.size == 0 for spec in (*specs, *as_tuple(outputs)))
+    if device and not (optional and (empty or which == "reference")):
+        kinds = ["cpu"] if device.kind == "cpu" else ["cuda", "numba-cuda"]
+        for kind in reversed(kinds) if which == "numba-cuda" else kinds:
+            kernel = op.kernels.get(kind)
+            if kernel is None or not kernel._suits(specs, params, which != "auto" or not optional):
+                continue
+            if (not optional or device.can_run_kernels()) and (
+                launch := kernel._bind(specs, params)
+            ):
+                return _kernel_plan(
+                    device.launcher(launch, len(inputs)), kernel.strided, outputs, device, kind
+                )
+    if run := op._bind_reference(inputs, outputs, device, params):
+        return Plan(run, outputs, device, "reference")
+    if op.composition is not None:
+        return Plan(None, outputs, device, "composition")
+    raise DeviceError(
+        f"{op.name}: no kernel on {device} takes {', '.join(map(str, specs))}, "
+        "and the op has no reference to fall back on"
+    )
+
+
+def _kernel_plan(launch: Launcher, strided: bool, outputs: Any, device: Device, kind: str) -> Plan:
+    specs, empty, contiguous = as_tuple(outputs), device.empty, device.contiguous
+    idle = all(spec.size == 0 for spec in specs)
+
+    def fill(arrays: Sequence[Any], results: Sequence[Any], params: Params) -> None:
+        if not idle:
+            launch(*(arrays if strided else map(contiguous, arrays)), *results, **params)
+
+    def run(*arrays: Any, **params: Any) -> Any:
+        results = [empty(spec.shape, spec.dtype) for spec in specs]
+        fill(arrays, results, params)
+        return results[0] if type(outputs) is Spec else results
+
+    return Plan(run, outputs, device, kind, fill)
+
+
+def _remember(op: Op, key: list[Any], plan: Plan) -> Plan:
+    if len(op._plans) >= MOST_PLANS:
+        op._plans.clear()
+    try:
+        op._plans[tuple(key)] = plan
+    except TypeError as error:
+        raise TypeError(
+            f"{op.name}: params must be hashable ({error}). Pass a tuple, or make it an input"
+        ) from None
+    return plan
+
+
+def _tensors(results: Any, plan: Plan) -> Any:
+    if type(plan.outputs) is Spec:
+        return Tensor(results, plan.outputs, plan.device, new_id())
+    pairs = zip(results, plan.outputs, strict=True)
+    return tuple([Tensor(data, spec, plan.device, new_id()) for data, spec in pairs])
+
+
+def _observed(observers: Sequence[settings.Observer], call: Call) -> Any:
+    def run() -> Any:
+        assert call.plan.run is not None
+        return _tensors(call.plan.run(*[x._data for x in call.inputs], **call.params), call.plan)
+
+    wrapped: Callable[[], Any] = run
+    for observer in observers:
+        wrapped = functools.partial(observer, call, wrapped)
+    # What an observer itself computes is not observed.
+    with settings.changed(observers=()):
+        return wrapped()

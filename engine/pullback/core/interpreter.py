@@ -1,0 +1,134 @@
+"""The stack of interpreters: the one door that every op goes through.
+
+A call goes to the top of the stack. Each interpreter does its part (records it, carries a tangent
+along, batches it) and hands on to the one below. The bottom one, in `eager`, runs a kernel.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, NoReturn, Self
+
+from pullback.errors import DerivativeError, NoValueError
+
+if TYPE_CHECKING:
+    from pullback.core.op import Op
+    from pullback.core.tensor import Tensor
+    from pullback.core.variable import Variable
+
+Params = Mapping[str, Any]
+NO_PARAMS: Params = {}
+
+
+class Rule:
+    """A backward pass made at run time: `pull(dys, wanted)` gives a gradient for each input."""
+
+    def __init__(self, name: str, pull: Callable[[Any, Sequence[bool]], Sequence[Any]]) -> None:
+        self.name, self.pull = name, pull
+
+
+class Interpreter:
+    """Hands everything on. `with interpreter:` puts it on top of the stack."""
+
+    below: Interpreter
+
+    def __enter__(self) -> Self:
+        self.below = top()
+        _stack.set(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _stack.set(self.below)
+
+    def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
+        """The op's output, or a tuple of several. Each is a new tensor with a new id."""
+        return self.below.apply(op, inputs, params)
+
+    def attach(
+        self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
+    ) -> list[Tensor]:
+        """`values` again, but depending on `inputs` by `rule`, and on nothing else."""
+        return self.below.attach(values, inputs, rule)
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.below.read(variable)
+
+    def write(self, variable: Variable, value: Tensor) -> None:
+        self.below.write(variable, value)
+
+    def update(
+        self, targets: Sequence[Variable], op: Op, inputs: Sequence[Tensor | Variable]
+    ) -> None:
+        """Writes an elementwise op's outputs to variables, in place where that is safe."""
+        with on_top(self):
+            outputs = self.apply(op, [x._tensor() for x in inputs], NO_PARAMS)
+            for target, value in zip(targets, as_tuple(outputs), strict=True):
+                self.write(target, value)
+
+    def concrete(self, tensor: Tensor, use: str | None) -> Tensor:
+        """The tensor with real data. `use` names a conversion that must not drop a gradient."""
+        return self.below.concrete(tensor, use)
+
+    def follows(self, tensor: Tensor) -> bool:
+        """Whether anything is differentiating the tensor."""
+        return self.below.follows(tensor)
+
+    def expand(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
+        """Interprets the op's composition in its place."""
+        with on_top(self):
+            return op._compose(inputs, params)
+
+
+class Tracer:
+    """What a tensor holds in place of an array while an interpreter wraps it."""
+
+    __slots__ = ()
+
+    def __getattr__(self, name: str) -> NoReturn:
+        raise escaped()
+
+    def __array__(self, *args: Any, **options: Any) -> NoReturn:
+        raise escaped()
+
+
+def escaped() -> Exception:
+    return NoValueError(
+        "a tensor from inside a transformed function (vmap, jvp or a formula) was used outside it. "
+        "Return it from the function instead of storing it"
+    )
+
+
+def dropped_gradient(use: str) -> Exception:
+    return DerivativeError(
+        f"{use} of a tensor that is being differentiated would drop its gradient. Use Pullback's "
+        "functions (pb.log, not math.log), or detach it on purpose with .item() or .numpy()"
+    )
+
+
+def as_tuple(outputs: Any) -> tuple[Any, ...]:
+    return outputs if type(outputs) is tuple else (outputs,)
+
+
+# `eager` gives this object its class, which it cannot have here without a cycle of imports.
+BOTTOM = Interpreter()
+_stack = ContextVar("interpreter", default=BOTTOM)
+top = _stack.get
+
+
+@contextlib.contextmanager
+def on_top(interpreter: Interpreter) -> Iterator[None]:
+    """Within the block, ops start at this interpreter."""
+    token = _stack.set(interpreter)
+    try:
+        yield
+    finally:
+        _stack.reset(token)
+
+
+def stack() -> Iterator[Interpreter]:
+    interpreter: Interpreter | None = top()
+    while interpreter is not None:
+        yield interpreter
+        interpreter = getattr(interpreter, "below", None)

@@ -1,0 +1,53 @@
+"""A tuned kernel, and when to use it."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback.core.dtypes import as_dtype
+from pullback.core.interpreter import Params
+from pullback.core.spec import Spec
+
+Launcher = Callable[..., None]
+
+
+class Kernel:
+    """A function `(*inputs, *outputs, **params)` that fills the outputs, with its conditions.
+
+    Wrap a kernel in this only to set a condition. Where one fails, the op's reference runs.
+
+    Args:
+        function: Also a Numba CUDA kernel or a `CudaKernel`, which then gets a thread for each
+            element of the first output. Also "module:name", imported on first use.
+        dtypes: The float and complex dtypes that it takes. By default, all.
+        accepts: `(*specs, **params) -> bool`, whether it can run at all.
+        pays: The same, for whether it beats the reference. `pb.kernels("tuned")` ignores it.
+        strided: Whether it takes inputs of any strides. Otherwise they arrive contiguous.
+    """
+
+    def __init__(
+        self,
+        function: Any,
+        *,
+        dtypes: Sequence[Any] | None = None,
+        accepts: Callable[..., bool] | None = None,
+        pays: Callable[..., bool] | None = None,
+        strided: bool = False,
+    ) -> None:
+        self.function, self.accepts, self.pays, self.strided = function, accepts, pays, strided
+        self.dtypes = None if dtypes is None else tuple(map(as_dtype, dtypes))
+
+    def _suits(self, specs: Sequence[Spec], params: Params, forced: bool) -> bool:
+        if self.dtypes and any(s.inexact and s.dtype not in self.dtypes for s in specs):
+            return False
+        tests = (self.accepts,) if forced else (self.accepts, self.pays)
+        return all(test(*specs, **params) for test in tests if test)
+
+    def _bind(self, specs: Sequence[Spec], params: Params) -> Launcher | None:
+        """What to call for these inputs, or None if it turns out that there is nothing."""
+        if not isinstance(self.function, str):
+            return self.function  # type: ignore[no-any-return]
+        module, name = self.function.split(":")
+        return getattr(importlib.import_module(module), name)  # type: ignore[no-any-return]

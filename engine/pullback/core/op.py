@@ -1,0 +1,214 @@
+"""The record that defines an op. Dispatch, derivatives, batching and tests all read it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from pullback.core import convert, tree
+from pullback.core.interpreter import Params, top
+from pullback.core.kernel import Kernel
+from pullback.core.sample import Sample
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+from pullback.devices import Device
+from pullback.errors import DtypeError, ShapeError
+
+Function = Callable[..., Any]
+Samples = Iterable[Any] | Callable[[Any], Iterable[Any]]
+
+
+class Op:
+    """An operation on tensors: `op(*inputs, **params)`. The built-in ops are made the same way.
+
+    Inputs are tensors. Params are keyword arguments with plain, hashable values, and every
+    function below gets them too. An op with several outputs gives a tuple wherever one is meant.
+
+    >>> import pullback as pb
+    >>> def cube_kernel(x, y):
+    ...     y[...] = x**3
+    >>> cube = Op("cube", lambda x: x, cpu=cube_kernel, backward=lambda dy, x: 3 * dy * x * x)
+    >>> pb.grad(cube)(2.0)
+    Tensor(12., dtype=float32)
+
+    Args:
+        name: Shown in errors, graphs and profiles.
+        infer: The shape rule, from a `Spec` for each input to the output's. It is where inputs
+            are checked: raise `ValueError` or `TypeError`, and the op's name is put in front.
+        reference: Plain array code, from inputs to output, that runs on NumPy and CuPy alike.
+            It serves where no kernel does, and is what the kernels are tested against.
+        cpu: A kernel `(*inputs, *outputs)` on NumPy arrays, which fills the outputs and leaves the
+            inputs alone. It may be a `numba.njit` function, or a `Kernel` with conditions.
+        cuda: The same on CuPy arrays: a function that launches CuPy code, Numba CUDA kernels or
+            `CudaKernel`s. Or such a kernel itself, which gets a thread for each element of the
+            first output (a `CudaKernel` gets their number after the outputs).
+        numba_cuda: A second CUDA kernel, for `pb.kernels("numba-cuda")`.
+        backward: `(dy, *inputs) -> gradients`, one for each input, written in ops. Or a tuple of
+            such rules, each for one input, of which only the needed ones run. A rule that names a
+            keyword-only `out` gets the output, and `wanted` gets a bool for each input.
+        keeps: The positions of the inputs whose data `backward` needs; by default, all. The others
+            reach it as a `Spec`, and their memory is free sooner.
+        constant: The positions of the inputs whose derivative is zero by design.
+        composition: The same function written in simpler ops. Any derivative or batching that has
+            no rule of its own falls back on it.
+        linear: Whether the op is linear in its float inputs, and so its own forward-mode rule.
+        jvp: `(tangents, *inputs) -> tangent`, with a tuple of one tangent for each input, and
+            `out` and `wanted` as above. With `wanted`, a tangent of zero is None. Without this
+            rule, forward mode transposes `backward`.
+        batch: `(mapped, *inputs) -> output` for `vmap`. Where `mapped[i]`, input `i` has the batch
+            as a new first axis, and so must the output. Without this rule, `vmap` loops.
+        samples: Inputs for `check_op`: each a `Sample`, a tuple of arrays or one array. Or a
+            function that gives them from a NumPy random generator.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        infer: Function,
+        *,
+        reference: Function | None = None,
+        cpu: Any = None,
+        cuda: Any = None,
+        numba_cuda: Any = None,
+        backward: Function | Sequence[Function | None] | None = None,
+        keeps: Sequence[int] | None = None,
+        constant: Iterable[int] = (),
+        composition: Function | None = None,
+        linear: bool = False,
+        jvp: Function | None = None,
+        batch: Function | None = None,
+        samples: Samples = (),
+    ) -> None:
+        if not isinstance(name, str) or not callable(infer):
+            raise TypeError("Op takes a name and a shape rule first: Op(name, infer, ...)")
+        given = {"cpu": cpu, "cuda": cuda, "numba-cuda": numba_cuda}
+        self.kernels = {
+            kind: kernel if isinstance(kernel, Kernel) else Kernel(kernel)
+            for kind, kernel in given.items()
+            if kernel is not None
+        }
+        if not (self.kernels or reference or composition):
+            raise TypeError(f"{name}: an op needs a reference, a kernel or a composition")
+        self.name, self.infer, self.reference = name, infer, reference
+        self.backward, self.keeps, self.constant = backward, keeps, frozenset(constant)
+        self.composition, self.linear, self.jvp, self.batch = composition, linear, jvp, batch
+        self.samples = samples if callable(samples) else list(samples)
+        rules = backward if isinstance(backward, Sequence) else [backward]
+        self._keeps_output = any("out" in extras(rule) for rule in rules if rule)
+        # What `eager` has decided for each signature.
+        self._plans: dict[Any, Any] = {}
+
+    def __call__(self, *inputs: Any, **params: Any) -> Any:
+        return top().apply(self, convert.operands(self.name, *inputs), params)
+
+    def __repr__(self) -> str:
+        return f"<op {self.name}>"
+
+    def _infer(self, specs: Sequence[Spec], params: Params) -> Spec | tuple[Spec, ...]:
+        try:
+            result = self.infer(*specs, **params)
+        except (ValueError, TypeError, IndexError) as error:
+            if not str(error).startswith(f"{self.name}:"):
+                error.args = (f"{self.name}: {error}",)
+            raise
+        result = tuple(result) if isinstance(result, list) else result
+        if all(isinstance(s, Spec) for s in (result if isinstance(result, tuple) else [result])):
+            return result  # type: ignore[no-any-return]
+        raise TypeError(f"{self.name}: the shape rule must give a Spec or several, not {result!r}")
+
+    @functools.cached_property
+    def _has_reference(self) -> bool:
+        """Whether the op can run with no tuned kernel."""
+        return self.reference is not None or self.composition is not None
+
+    def _bind_reference(
+        self, inputs: Sequence[Tensor], outputs: Any, device: Device | None, params: Params
+    ) -> Function | None:
+        """The reference for one signature, held to what the shape rule promised."""
+        reference = self.reference
+        if reference is None or device is None:
+            return reference
+
+        def run(*arrays: Any, **params: Any) -> Any:
+            with device.active():
+                results = reference(*arrays, **params)
+                if isinstance(outputs, Spec):
+                    return self._conform(results, outputs, device)
+                if not isinstance(results, tuple | list) or len(results) != len(outputs):
+                    raise TypeError(f"{self.name}: the reference must give {len(outputs)} arrays")
+                return [self._conform(*pair, device) for pair in zip(results, outputs, strict=True)]
+
+        return run
+
+    def _conform(self, result: Any, spec: Spec, device: Device) -> Any:
+        array = result if type(result) is device.xp.ndarray else device.xp.asarray(result)
+        if array.shape != spec.shape:
+            raise ShapeError(
+                f"{self.name}: the reference gave shape {array.shape}, the shape rule {spec.shape}"
+            )
+        if array.dtype == spec.dtype:
+            return array
+        if array.dtype.kind in "cO" and array.dtype.kind != spec.dtype.kind:
+            raise DtypeError(f"{self.name}: the reference gave {array.dtype}, not {spec.dtype}")
+        return array.astype(spec.dtype)
+
+    def _compose(self, inputs: Sequence[Tensor], params: Params) -> Any:
+        """The output by way of the composition."""
+        assert self.composition is not None
+        results = self.composition(*[x._alias() for x in inputs], **params)
+        several = isinstance(results, tuple | list)
+        # An input that is handed straight back still needs an id of its own.
+        known = {x._id for x in inputs}
+        outputs = []
+        for result in results if several else [results]:
+            (tensor,) = convert.operands(self.name, result)
+            outputs.append(tensor._fresh() if tensor._id in known else tensor)
+            known.add(tensor._id)
+        return tuple(outputs) if several else outputs[0]
+
+    def _saved(self, wanted: Sequence[object]) -> tuple[Sequence[int] | None, bool]:
+        """The inputs that `backward` needs for these gradients, and whether it needs the output."""
+        return self.keeps, self._keeps_output
+
+    def _pull(
+        self, dy: Any, inputs: Sequence[Any], out: Any, params: Params, wanted: Sequence[bool]
+    ) -> Any:
+        # A rule may say `dy *= 2`, which must not reach what others hold.
+        dy, inputs, out = tree.map_leaves(_protected, (dy, inputs, out))
+        if callable(self.backward):
+            return call_rule(self.backward, dy, inputs, out, params, wanted)
+        assert self.backward is not None
+        rules = [*self.backward, *[None] * len(inputs)]
+        return [
+            call_rule(rule, dy, inputs, out, params, wanted) if rule and needed else None
+            for rule, needed in zip(rules, wanted, strict=False)
+        ]
+
+    def _samples(self, rng: Any) -> list[Sample]:
+        given = self.samples(rng) if callable(self.samples) else self.samples
+        return [Sample.of(sample) for sample in given]
+
+
+def _protected(x: Any) -> Any:
+    return x._alias() if type(x) is Tensor else x
+
+
+@functools.lru_cache(maxsize=4096)
+def extras(rule: Function) -> frozenset[str]:
+    """Which of `out` and `wanted` a rule asks for."""
+    try:
+        parameters = inspect.signature(rule).parameters.values()
+    except (TypeError, ValueError):
+        return frozenset()
+    return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY) & {"out", "wanted"}
+
+
+def call_rule(
+    rule: Function, first: Any, inputs: Sequence[Any], out: Any, params: Params, wanted: Any
+) -> Any:
+    if asked := extras(rule):
+        offered = {"out": out, "wanted": tuple(wanted)}
+        params = {**params, **{name: offered[name] for name in asked}}
+    return rule(first, *inputs, **params)

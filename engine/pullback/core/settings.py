@@ -1,0 +1,61 @@
+"""What `with` blocks can set for the calls inside them, in this thread or task alone."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+from pullback import devices
+from pullback.core.dtypes import Dtype, float32
+from pullback.devices import Device
+
+KERNEL_CHOICES = ("auto", "reference", "tuned", "numba-cuda")
+
+# Called as observer(call, run) for each op that reaches a kernel; it returns run().
+Observer = Callable[[Any, Callable[[], Any]], Any]
+
+
+class Settings(NamedTuple):
+    device: Device = devices.CPU
+    kernels: str = "auto"
+    # The dtype of a Python float that has no tensor beside it.
+    default_float: Dtype = float32
+    observers: tuple[Observer, ...] = ()
+
+
+_settings: ContextVar[Settings] = ContextVar("settings", default=Settings())  # noqa: B039
+current = _settings.get
+
+
+@contextlib.contextmanager
+def changed(**changes: Any) -> Iterator[None]:
+    token = _settings.set(current()._replace(**changes))
+    try:
+        yield
+    finally:
+        _settings.reset(token)
+
+
+def device(name: str | Device) -> contextlib.AbstractContextManager[None]:
+    """Within the block, tensors that nothing else places are made on this device."""
+    return changed(device=devices.find(name))
+
+
+def kernels(which: str) -> contextlib.AbstractContextManager[None]:
+    """Within the block, ops run these kernels where they have them.
+
+    "reference" is plain NumPy or CuPy, "tuned" the tuned kernels at every size, and "numba-cuda"
+    the same but with Numba CUDA kernels first. The default, "auto", leaves small arrays on the
+    CPU to NumPy, which needs no compiler.
+    """
+    if which not in KERNEL_CHOICES:
+        raise ValueError(f"kernels: {which!r} is not one of {KERNEL_CHOICES}")
+    return changed(kernels=which)
+
+
+def observing(observer: Observer) -> contextlib.AbstractContextManager[None]:
+    return changed(observers=(*current().observers, observer))
+
+
+def device_or_default(name: str | Device | None) -> Device:
+    return current().device if name is None else devices.find(name)

@@ -1,0 +1,116 @@
+"""The shape and dtype of a tensor, without its data."""
+
+from __future__ import annotations
+
+import math
+import operator
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any, SupportsIndex
+
+from pullback.core.dtypes import Dtype, as_dtype, is_inexact
+from pullback.errors import AxisError, ShapeError
+
+Shape = tuple[int, ...]
+ShapeLike = SupportsIndex | Iterable[SupportsIndex]
+
+_interned: weakref.WeakValueDictionary[tuple[Shape, Dtype], Spec] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+class Spec:
+    """What a shape rule takes and gives.
+
+    >>> Spec((2, 3), "float32").replace(shape=(6,))
+    Spec((6,), float32)
+    """
+
+    __slots__ = ("__weakref__", "dtype", "inexact", "ndim", "shape", "size")
+
+    shape: Shape
+    dtype: Dtype
+    ndim: int
+    size: int
+    # Whether the dtype is float or complex, and so can have a gradient.
+    inexact: bool
+
+    # Equal specs are one object, so the caches that they key hash them by identity.
+    def __new__(cls, shape: ShapeLike, dtype: Any = "float32") -> Spec:
+        return cls.of(as_shape(shape), as_dtype(dtype))
+
+    @classmethod
+    def of(cls, shape: Shape, dtype: Dtype) -> Spec:
+        """The same without conversion, for a tuple of ints and one of our dtypes."""
+        found = _interned.get((shape, dtype))
+        if found is None:
+            found = object.__new__(cls)
+            dtype = as_dtype(dtype)
+            values = dtype, is_inexact(dtype), len(shape), shape, math.prod(shape)
+            for name, value in zip(cls.__slots__[1:], values, strict=True):
+                object.__setattr__(found, name, value)
+            with _interning:
+                found = _interned.setdefault((shape, dtype), found)
+        return found
+
+    def replace(self, shape: ShapeLike | None = None, dtype: Any = None) -> Spec:
+        return Spec(self.shape if shape is None else shape, self.dtype if dtype is None else dtype)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise AttributeError("a Spec cannot be changed: use its replace method")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spec, (self.shape, self.dtype)
+
+    def __repr__(self) -> str:
+        return f"Spec({self.shape}, {self.dtype})"
+
+
+def as_ints(value: Any, what: str) -> tuple[int, ...]:
+    """An integer or a sequence of them, as a tuple."""
+    try:
+        items = value if isinstance(value, Iterable) and getattr(value, "ndim", 1) else (value,)
+        return tuple(map(operator.index, items))
+    except TypeError:
+        raise TypeError(f"{what} must be an integer or a sequence of them, not {value!r}") from None
+
+
+def as_shape(shape: ShapeLike, name: str = "") -> Shape:
+    prefix = f"{name}: " if name else ""
+    sizes = as_ints(shape, prefix + "a shape")
+    if any(size < 0 for size in sizes):
+        raise ShapeError(f"{prefix}the shape {sizes} has a negative size")
+    return sizes
+
+
+def as_axis(name: str, axis: SupportsIndex, ndim: int) -> int:
+    """`axis` counted from the front."""
+    try:
+        index = operator.index(axis)
+    except TypeError:
+        raise TypeError(f"{name}: the axis must be an integer, not {axis!r}") from None
+    if not -ndim <= index < ndim:
+        raise AxisError(f"{name}: axis {index} is out of range for {ndim} dimensions")
+    return index % ndim
+
+
+def as_axes(name: str, axis: ShapeLike | None, ndim: int) -> tuple[int, ...]:
+    """Several axes counted from the front, in the order given. None is all of them."""
+    if axis is None:
+        return tuple(range(ndim))
+    given = (axis,) if type(axis) is int else as_ints(axis, f"{name}: the axis")
+    axes = tuple([as_axis(name, each, ndim) for each in given])
+    if len(set(axes)) < len(axes):
+        raise AxisError(f"{name}: the axes {given} name one axis twice")
+    return axes
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    result: list[int] = []
+    for axis in range(-max(map(len, shapes), default=0), 0):
+        sizes = {shape[axis] for shape in shapes if len(shape) >= -axis} - {1}
+        if len(sizes) > 1:
+            listed = " and ".join(str(shape) for shape in shapes if shape)
+            raise ShapeError(f"the shapes {listed} do not broadcast")
+        result.append(sizes.pop() if sizes else 1)
+    return tuple(result)

@@ -1,0 +1,222 @@
+"""The tensor: a value on a device."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback.core.dtypes import KINDS, Dtype
+from pullback.core.interpreter import top
+from pullback.core.spec import Shape, Spec
+from pullback.devices import CPU, Device
+from pullback.errors import DtypeError, NoValueError, ShapeError
+
+# Ids only grow, so they also tell which of two values came first.
+new_id = itertools.count(1).__next__
+
+Method = Callable[..., "Tensor"]
+
+
+class Operand:
+    """What tensors and variables share. `ops.methods` fills in the methods that call ops."""
+
+    __slots__ = ("__weakref__", "_device", "_spec")
+
+    _spec: Spec
+    # None for a Python number that an elementwise op takes by value.
+    _device: Device | None
+
+    __add__: ClassVar[Method]
+    __radd__: ClassVar[Method]
+    __sub__: ClassVar[Method]
+    __rsub__: ClassVar[Method]
+    __mul__: ClassVar[Method]
+    __rmul__: ClassVar[Method]
+    __truediv__: ClassVar[Method]
+    __rtruediv__: ClassVar[Method]
+    __pow__: ClassVar[Method]
+    __rpow__: ClassVar[Method]
+    __matmul__: ClassVar[Method]
+    __rmatmul__: ClassVar[Method]
+    __and__: ClassVar[Method]
+    __or__: ClassVar[Method]
+    __xor__: ClassVar[Method]
+    __neg__: ClassVar[Method]
+    __abs__: ClassVar[Method]
+    __invert__: ClassVar[Method]
+    __lt__: ClassVar[Method]
+    __le__: ClassVar[Method]
+    __gt__: ClassVar[Method]
+    __ge__: ClassVar[Method]
+    __eq__: ClassVar[Method]  # type: ignore[assignment]
+    __ne__: ClassVar[Method]  # type: ignore[assignment]
+    __getitem__: ClassVar[Method]
+    __setitem__: ClassVar[Callable[..., None]]
+    astype: ClassVar[Method]
+    to_device: ClassVar[Method]
+    reshape: ClassVar[Method]
+    transpose: ClassVar[Method]
+    sum: ClassVar[Method]
+    mean: ClassVar[Method]
+    max: ClassVar[Method]
+    min: ClassVar[Method]
+    T: Tensor
+    mT: Tensor
+    # For modules that the ones defining these ops import.
+    _stack: ClassVar[Method]
+    _conj: ClassVar[Method]
+    _strong_multiply: ClassVar[Method]
+    _broadcast_to: ClassVar[Method]
+    # The same value under a new id, by way of an op, so that derivatives pass through.
+    _fresh: ClassVar[Method]
+
+    @abstractmethod
+    def _tensor(self) -> Tensor:
+        """The present value."""
+
+    @abstractmethod
+    def _become(self, value: Tensor) -> None:
+        """Takes a new value of the same shape and dtype, as `+=` asks."""
+
+    @property
+    def shape(self) -> Shape:
+        return self._spec.shape
+
+    @property
+    def dtype(self) -> Dtype:
+        return self._spec.dtype
+
+    @property
+    def ndim(self) -> int:
+        return self._spec.ndim
+
+    @property
+    def size(self) -> int:
+        return self._spec.size
+
+    @property
+    def device(self) -> Device:
+        return self._device or CPU
+
+    def numpy(self) -> NDArray[Any]:
+        """A copy on the host, detached from any gradient."""
+        return self._to_host(None)
+
+    def item(self) -> Any:
+        """The one element as a Python number, detached from any gradient."""
+        return self._number("item", None)
+
+    def tolist(self) -> Any:
+        """Nested lists of Python numbers, detached from any gradient."""
+        return self.numpy().tolist()
+
+    def _to_host(self, use: str | None) -> NDArray[Any]:
+        return self.device.to_host(top().concrete(self._tensor(), use)._data)
+
+    def _values_that_set_a_shape(self, use: str) -> NDArray[Any]:
+        try:
+            return self.numpy()
+        except NoValueError as error:
+            raise NoValueError(
+                f"{use} gives a shape that depends on the data, and {error}. "
+                "Keep the shape, and select with pb.where"
+            ) from None
+
+    def _number(self, name: str, use: str | None) -> Any:
+        if self.size != 1:
+            raise ShapeError(f"{name}: needs one element, but the shape is {self.shape}")
+        return self._to_host(use).item()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        if copy is not False:
+            return self._to_host("np.asarray").astype(dtype or self.dtype, copy=False)
+        if self.device is not CPU or np.dtype(dtype or self.dtype) != self.dtype:
+            raise ValueError(
+                f"a {self.dtype} tensor on {self.device} needs a copy to be that array"
+            )
+        shared: NDArray[Any] = top().concrete(self._tensor(), "np.asarray")._data.view()
+        shared.flags.writeable = False
+        return shared
+
+    def __bool__(self) -> bool:
+        return bool(self._number("bool", None))
+
+    def __int__(self) -> int:
+        return int(self._number("int", None))
+
+    def __float__(self) -> float:
+        return float(self._number("float", "float()"))
+
+    def __complex__(self) -> complex:
+        return complex(self._number("complex", "complex()"))
+
+    def __index__(self) -> int:
+        if KINDS[self.dtype] not in "iu" or self.ndim:
+            raise DtypeError(
+                f"an index must be one integer, not {self.dtype} of shape {self.shape}"
+            )
+        return operator.index(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise TypeError("a tensor of shape () has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return map(self._tensor()._alias().__getitem__, range(len(self)))
+
+    def __format__(self, specification: str) -> str:
+        return format(self.item(), specification) if specification else str(self)
+
+    def _text(self, name: str, extra: str = "") -> str:
+        details = f"dtype={self.dtype}" + (
+            "" if self.device is CPU else f", device={self.device!r}"
+        )
+        try:
+            values = self.numpy()
+        except NoValueError:
+            return f"{name}(<no single value>, shape={self.shape}, {details}{extra})"
+        if not 0 < values.size <= np.get_printoptions()["threshold"]:
+            details = f"shape={self.shape}, {details}"
+        shown = np.array2string(values, separator=", ", prefix=f"{name}(")
+        return f"{name}({shown}, {details}{extra})"
+
+
+class Tensor(Operand):
+    """A value: nothing done later to another tensor, a variable or an array changes it.
+
+    `t[i] = v` and `t += v` give the object `t` a new value; slices taken earlier keep theirs.
+    Make one with `pb.asarray`.
+    """
+
+    __slots__ = ("_data", "_id")
+
+    def __init__(self, data: Any, spec: Spec, device: Device | None, id_: int) -> None:
+        # An array of the device, a NumPy scalar if there is no device, or a Tracer.
+        self._data = data
+        self._spec = spec
+        self._device = device
+        self._id = id_
+
+    def _tensor(self) -> Tensor:
+        return self
+
+    def _alias(self) -> Tensor:
+        """The same value in another object, safe to keep since `+=` on this one cannot reach it."""
+        return Tensor(self._data, self._spec, self._device, self._id)
+
+    def _holding(self, data: Any) -> Tensor:
+        """A new value of this shape, dtype and device."""
+        return Tensor(data, self._spec, self._device, new_id())
+
+    def _become(self, value: Tensor) -> None:
+        self._data, self._id = value._data, value._id
+
+    def __repr__(self) -> str:
+        return self._text("Tensor")

@@ -1,0 +1,73 @@
+"""Nested tuples, lists and dicts. None is an empty branch, and anything else is a leaf."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+_BRANCHES = (tuple, list, dict)
+
+
+def leaves(tree: Any) -> list[Any]:
+    if not isinstance(tree, _BRANCHES):
+        return [] if tree is None else [tree]
+    branches = tree.values() if isinstance(tree, dict) else tree
+    return [leaf for branch in branches for leaf in leaves(branch)]
+
+
+def paths(tree: Any, prefix: str = "") -> list[str]:
+    """How Python would reach each leaf, such as `['w'][0]`."""
+    if isinstance(tree, _BRANCHES):
+        items = tree.items() if isinstance(tree, dict) else enumerate(tree)
+        return [path for key, branch in items for path in paths(branch, f"{prefix}[{key!r}]")]
+    return [] if tree is None else [prefix]
+
+
+def map_leaves(
+    function: Callable[[Any], Any], tree: Any, is_leaf: Callable[[Any], bool] | None = None
+) -> Any:
+    if not isinstance(tree, _BRANCHES) or (is_leaf and is_leaf(tree)):
+        return None if tree is None else function(tree)
+    if isinstance(tree, dict):
+        mapped = tree.copy()
+        mapped.update({key: map_leaves(function, branch, is_leaf) for key, branch in tree.items()})
+        return mapped
+    branches = [map_leaves(function, branch, is_leaf) for branch in tree]
+    return tree._make(branches) if hasattr(tree, "_make") else type(tree)(branches)
+
+
+def rebuild(like: Any, new_leaves: Iterable[Any]) -> Any:
+    """A tree of the structure of `like`."""
+    remaining = iter(new_leaves)
+    return map_leaves(lambda _: next(remaining), like)
+
+
+def matching(like: Any, other: Any, what: str, *, prefix: bool = False) -> list[Any]:
+    """For each leaf of `like`, what stands in its place in `other`.
+
+    With `prefix`, a leaf of `other` stands for a whole branch. None always does.
+    """
+
+    def walk(a: Any, b: Any, path: str) -> Iterator[Any]:
+        if a is None:
+            return
+        if not isinstance(a, _BRANCHES):
+            yield b
+        elif b is None or (prefix and not isinstance(b, _BRANCHES)):
+            yield from [b] * len(leaves(a))
+        elif isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
+            for key in a:
+                yield from walk(a[key], b[key], f"{path}[{key!r}]")
+        elif not isinstance(a, dict) and isinstance(b, tuple | list) and len(a) == len(b):
+            for key, branch in enumerate(a):
+                yield from walk(branch, b[key], f"{path}[{key}]")
+        else:
+            raise ValueError(f"{what}{path} should be {_describe(a)}, but is {_describe(b)}")
+
+    return list(walk(like, other, ""))
+
+
+def _describe(node: Any) -> str:
+    if isinstance(node, dict):
+        return f"a dict with the keys {list(node)}"
+    if isinstance(node, tuple | list):
+        return f"a {type(node).__name__} of {len(node)}"
+    return f"one {type(node).__name__}"

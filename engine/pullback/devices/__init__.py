@@ -1,0 +1,37 @@
+"""Where tensors live: memory and transfers for `cpu`, `cuda` and `cuda-sim`."""
+
+import functools
+import re
+
+from pullback.devices.base import Device
+from pullback.devices.cpu import Cpu
+from pullback.errors import DeviceError
+
+__all__ = ["CPU", "Device", "find"]
+
+CPU = Cpu()
+
+
+def find(device: str | Device) -> Device:
+    """The device of this name. One that is not there is an error, never another device."""
+    if isinstance(device, Device):
+        return device
+    if not isinstance(device, str) or not re.fullmatch(r"cpu|cuda-sim|cuda(:\d+)?", device):
+        raise DeviceError(f'unknown device {device!r}: use "cpu", "cuda", "cuda:1" or "cuda-sim"')
+    if device == "cpu":
+        return CPU
+    return _simulator() if device == "cuda-sim" else _gpu(int(device[5:] or 0))
+
+
+@functools.cache
+def _simulator() -> Device:
+    from pullback.devices.cuda import Simulator
+
+    return Simulator()
+
+
+@functools.cache
+def _gpu(index: int) -> Device:
+    from pullback.devices.cuda import Gpu
+
+    return Gpu(index)

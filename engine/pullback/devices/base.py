@@ -1,0 +1,99 @@
+"""What the engine asks of a device."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = Any
+
+
+class Device(ABC):
+    """Equal to its name, so `t.device == "cpu"` works. There is one object for each device."""
+
+    name: str
+    # Which of an op's kernels run here: "cpu" or "cuda".
+    kind: str
+    # The array library that references run on.
+    xp: Any
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __repr__(self) -> str:
+        return repr(self.name)
+
+    def __eq__(self, other: object) -> bool:
+        return other is self or (isinstance(other, str) and other in self._names())
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from pullback.devices import find
+
+        return find, (self.name,)
+
+    def _names(self) -> tuple[str, ...]:
+        return (self.name,)
+
+    @abstractmethod
+    def describe(self) -> str: ...
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array: ...
+
+    @abstractmethod
+    def from_host(self, array: NDArray[Any]) -> Array:
+        """A contiguous copy on this device."""
+
+    @abstractmethod
+    def to_host(self, array: Array) -> NDArray[Any]:
+        """A copy on the host. Errors that kernels found on the device are raised here."""
+
+    @abstractmethod
+    def active(self) -> AbstractContextManager[Any]:
+        """The context in which this device's kernels run."""
+
+    @abstractmethod
+    def owns(self, root: Array) -> bool:
+        """Whether an array that is no view is the only way to its memory."""
+
+    def launcher(self, kernel: Any, inputs: int) -> Callable[..., None]:
+        """A function `(*inputs, *outputs, **params)` that runs a kernel here."""
+        return kernel  # type: ignore[no-any-return]
+
+    def can_run_kernels(self) -> bool:
+        return True
+
+    def fault_flag(self, like: Array) -> Array | None:
+        """A 0-d array that is not 0 after an error on the device, if there may have been one."""
+        return None
+
+    def synchronize(self) -> None:  # noqa: B027 (a device that runs at once has nothing to wait for)
+        """Waits until all work on this device is done."""
+
+    def contiguous(self, array: Array) -> Array:
+        return array if array.flags.c_contiguous else array.copy(order="C")
+
+    def is_sole_owner(self, holder: Any) -> bool:
+        """Whether nothing but `holder._data` can see that array's memory."""
+        if _references(holder, "_data") != _ONE_REFERENCE or not holder._data.flags.c_contiguous:
+            return False
+        if type(holder._data.base) is not type(holder._data):
+            return self.owns(holder._data)
+        return _references(holder._data, "base") == _ONE_REFERENCE and self.owns(holder._data.base)
+
+
+def _references(holder: Any, attribute: str) -> int:
+    return sys.getrefcount(getattr(holder, attribute))
+
+
+# Measured, because versions of Python differ in the references that a call adds.
+_ONE_REFERENCE = _references(np.empty(2)[1:], "base")

@@ -1,0 +1,45 @@
+"""The host."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback.devices.base import Array, Device
+from pullback_kernels.runtime.cpu import host, memory
+
+
+class Cpu(Device):
+    name = kind = "cpu"
+    xp = np
+
+    def describe(self) -> str:
+        if not host.can_compile():
+            return "NumPy reference kernels"
+        threads = host.threads()
+        return f"{host.instruction_set().name}, {threads} thread{'s' * (threads > 1)}"
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        return memory.empty(shape, dtype)
+
+    def from_host(self, array: NDArray[Any]) -> Array:
+        copy = memory.empty(array.shape, array.dtype)
+        copy[...] = array
+        return copy
+
+    def to_host(self, array: Array) -> NDArray[Any]:
+        return np.array(array, order="C")
+
+    def active(self) -> AbstractContextManager[Any]:
+        # An infinity or a NaN is a result like any other, as it is on a GPU.
+        return np.errstate(all="ignore")
+
+    def owns(self, root: Array) -> bool:
+        return bool(root.flags.writeable and (root.flags.owndata or memory.is_pooled(root)))
+
+    def can_run_kernels(self) -> bool:
+        return host.can_compile()
+
+    def contiguous(self, array: Array) -> Array:
+        return array if array.flags.c_contiguous else self.from_host(array)

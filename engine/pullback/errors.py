@@ -1,0 +1,25 @@
+"""The errors that Pullback raises. Each is also the built-in error that NumPy would raise."""
+
+
+class ShapeError(ValueError):
+    """Shapes, axes or sizes that do not fit."""
+
+
+class AxisError(ShapeError, IndexError):
+    """An axis that the tensor does not have."""
+
+
+class DtypeError(TypeError):
+    """A dtype that an op does not take."""
+
+
+class DeviceError(RuntimeError, ValueError):
+    """A device that is unknown or missing, or tensors on two devices."""
+
+
+class DerivativeError(RuntimeError, TypeError, ValueError):
+    """A derivative that cannot be given, or that would be silently wrong."""
+
+
+class NoValueError(RuntimeError, TypeError):
+    """Python asked for the value of a tensor that has no single one, as inside `vmap`."""

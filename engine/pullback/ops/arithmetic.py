@@ -1,0 +1,134 @@
+"""Arithmetic, selection and casts."""
+
+from typing import Any
+
+import numpy as np
+
+from pullback.core import convert, dtypes
+from pullback.core.dtypes import KINDS
+from pullback.core.interpreter import NO_PARAMS, top
+from pullback.core.sample import Sample
+from pullback.core.tensor import Tensor
+from pullback.errors import DtypeError
+from pullback.ops.define import POSITIVE, binary, unary
+from pullback.ops.elementwise import Primitive
+from pullback.ops.registry import BUILTIN, builtin
+
+NUMBERS, REALS, ALL = "iufc", "biuf", "biufc"
+
+add = binary("add", "x1 + x2", (1, 1), kinds=ALL)
+subtract = binary("subtract", "x1 - x2", (1, lambda dy: -dy), kinds=NUMBERS)
+negative = unary("negative", "-x", lambda dy: -dy, kinds=NUMBERS)
+multiply = binary("multiply", "x1 * x2", (lambda x2: x2, lambda x1: x1), kinds=ALL)
+strong_multiply = binary(
+    "strong_multiply",
+    """x1 * x2, except that a zero wins over an infinity or a NaN.
+
+    The chain rule multiplies this way, so a branch that `where` did not take cannot send NaN.
+    """,
+    (lambda x2: x2, lambda x1: x1),
+    kinds=NUMBERS,
+)
+divide = binary(
+    "divide", "x1 / x2", (lambda x2: 1 / x2, lambda x2, out: -out / x2), domain=POSITIVE
+)
+square = unary("square", "x * x", lambda x: 2 * x, formula=lambda x: x * x, kinds=NUMBERS)
+sign = unary("sign", "-1, 0 or 1, or x / abs(x) if complex.", 0, kinds=NUMBERS)
+abs = unary(
+    "abs",
+    "The absolute value. Its slope at 0 is 0.",
+    lambda x: conj(sign(x)),
+    kinds=NUMBERS,
+    result=dtypes.real_part,
+)
+floor = unary("floor", "The largest whole number that is not above x.", 0, kinds="f")
+
+
+def _share(mine: Tensor, other: Tensor, loses: Tensor) -> Tensor:
+    return where(mine == other, 0.5, where(loses, 0.0, 1.0))
+
+
+maximum = binary(
+    "maximum",
+    "The larger, or NaN if either is. A tie splits the gradient evenly.",
+    (lambda x1, x2: _share(x1, x2, x1 < x2), lambda x1, x2: _share(x2, x1, x2 < x1)),
+    kinds=REALS,
+)
+minimum = binary(
+    "minimum",
+    "The smaller, or NaN if either is. A tie splits the gradient evenly.",
+    (lambda x1, x2: _share(x1, x2, x1 > x2), lambda x1, x2: _share(x2, x1, x2 > x1)),
+    kinds=REALS,
+)
+
+_conj = unary("conj", "", lambda dy: conj(dy), kinds="fc", primitive="conjugate")
+BUILTIN["conj"].linear, BUILTIN["conj"].jvp = True, None
+
+
+def conj(x: Any, /) -> Tensor:
+    """The complex conjugate."""
+    x = convert.tensor("conj", x)
+    return _conj(x) if KINDS[x._spec.dtype] == "c" else x._alias()
+
+
+where_op = builtin(
+    Primitive(
+        "where",
+        "condition x1 x2",
+        ALL,
+        (
+            0,
+            lambda dy, condition: where(condition, dy, 0),
+            lambda dy, condition: where(condition, 0, dy),
+        ),
+        samples=lambda rng: [
+            Sample(rng.random((3, 37)) < 0.5, rng.normal(size=(3, 37)), rng.normal(size=37)),
+            Sample(rng.random((4, 1)) < 0.5, rng.normal(size=()), rng.normal(size=(2, 1, 3))),
+            Sample(np.ones(2), np.ones(2), np.ones(2)).raises(DtypeError),
+        ],
+    )
+)
+
+
+def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
+    """x1 where the condition holds, and x2 elsewhere. No gradient reaches what is not selected."""
+    given = [x for x in (x1, x2) if not convert.is_scalar(x)]
+    if given:
+        condition, *given = convert.operands("where", condition, *given)
+        x1, x2 = (x if convert.is_scalar(x) else given.pop(0) for x in (x1, x2))
+        x1, x2 = convert.promoted("where", x1, x2, numbers=True)
+    else:
+        condition, dtype = (
+            convert.tensor("where", condition),
+            convert.common_dtype("where", [x1, x2]),
+        )
+        x1, x2 = (convert.scalar("where", x, dtype) for x in (x1, x2))
+    inputs = astype(condition, dtypes.bool_), x1, x2
+    return top().apply(where_op, inputs, NO_PARAMS)  # type: ignore[no-any-return]
+
+
+astype_op = builtin(
+    Primitive(
+        "astype",
+        "x",
+        ALL,
+        1,
+        result=lambda _, dtype: dtype,
+        samples=lambda rng: [
+            Sample(rng.normal(size=(3, 37)), dtype=dtypes.float64),
+            Sample(9 * rng.normal(size=37), dtype=dtypes.int32),
+            Sample(rng.integers(-2, 3, 37), dtype=dtypes.bool_),
+            Sample(rng.integers(0, 255, 37, np.uint8), dtype=dtypes.float32),
+        ],
+    )
+)
+
+
+def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
+    """x in another dtype. Floats truncate to integers, and complex numbers keep their real part."""
+    tensor = convert.tensor("astype", x)
+    if device is not None:
+        tensor = tensor.to_device(device)
+    if dtype is not tensor._spec.dtype and (dtype := dtypes.as_dtype(dtype)) is not tensor.dtype:
+        return top().apply(astype_op, (tensor,), {"dtype": dtype})  # type: ignore[no-any-return]
+    return tensor._alias() if copy else tensor

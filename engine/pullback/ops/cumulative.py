@@ -1,0 +1,112 @@
+"""Running sums and products, and the product. No rule here divides, so zeros are no special case."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pullback.core import dtypes
+from pullback.core.op import Op
+from pullback.core.sample import Sample
+from pullback.core.spec import Shape, Spec, as_axis
+from pullback.core.tensor import Tensor
+from pullback.errors import AxisError
+from pullback.ops.arithmetic import conj, strong_multiply
+from pullback.ops.creation import filled_view
+from pullback.ops.reduce import Axes, accumulated, reduce_with, reduction, with_axes_kept
+from pullback.ops.registry import builtin
+from pullback.ops.shape import concat, flip, moveaxis, reshape
+from pullback_kernels.reduce import reference
+
+
+def _scan_op(name: str, **record: Any) -> Op:
+    def infer(x: Spec, *, axis: int) -> Spec:
+        dtypes.require("iufc", x=x.dtype)
+        return x
+
+    op: Op = Op(
+        name,
+        infer,
+        reference=getattr(reference, name),
+        batch=lambda _, x, *, axis: op(x, axis=axis + 1),
+        samples=lambda rng: [
+            Sample(rng.uniform(0.5, 1.5, (2, 7, 2)), axis=1),
+            Sample([5.0, 0.0, 3.0, 0.0, 2.0], axis=0),
+            Sample(np.ones((0, 2)), axis=0),
+        ],
+        **record,
+    )
+    return builtin(op)
+
+
+def _shifted(x: Tensor, by: int, fill: float) -> Tensor:
+    """x moved along its first axis, towards the end if `by` is positive."""
+    gap = filled_view(fill, x._spec.replace((min(abs(by), len(x)), *x.shape[1:])), x.device)
+    return concat([gap, x[:-by]] if by > 0 else [x[-by:], gap])
+
+
+def _cumulative_prod_backward(dy: Tensor, x: Tensor, *, out: Tensor, axis: int) -> Tensor:
+    dy, x, out = (moveaxis(t, axis, 0) for t in (dy, conj(x), conj(out)))
+    # The sum over later outputs obeys s[i] = dy[i] + x[i + 1] * s[i + 1]: solve it by doubling.
+    factor, span = _shifted(x, -1, 0), 1
+    while span < len(x):
+        dy = dy + strong_multiply(factor, _shifted(dy, -span, 0))
+        factor, span = strong_multiply(factor, _shifted(factor, -span, 0)), 2 * span
+    return moveaxis(strong_multiply(_shifted(out, 1, 1), dy), 0, axis)
+
+
+def _prod_backward(dy: Tensor, x: Tensor, *, axes: Shape, keepdims: bool) -> Tensor:
+    front = tuple(range(len(axes)))
+    moved = moveaxis(conj(x), axes, front)
+    rows = reshape(moved, (math.prod(moved.shape[: len(axes)]), *moved.shape[len(axes) :]))
+    before = _shifted(cumulative_prod(rows, axis=0), 1, 1)
+    after = _shifted(flip(cumulative_prod(flip(rows, axis=0), axis=0), axis=0), -1, 1)
+    others = moveaxis(reshape(strong_multiply(before, after), moved.shape), front, axes)
+    return strong_multiply(with_axes_kept(dy, x, axes), others)
+
+
+cumulative_sum_op = _scan_op(
+    "cumulative_sum",
+    backward=lambda dy, x, *, axis: flip(cumulative_sum(flip(dy, axis=axis), axis=axis), axis=axis),
+    keeps=(),
+    linear=True,
+)
+cumulative_prod_op = _scan_op("cumulative_prod", backward=_cumulative_prod_backward)
+prod_op = reduction(
+    "prod",
+    "iufc",
+    reference=lambda x, *, axes, keepdims: x.prod(axis=axes, dtype=x.dtype, keepdims=keepdims),
+    backward=_prod_backward,
+)
+
+
+def _scan(op: Op, x: Any, axis: int | None, dtype: Any, initial: int | None) -> Tensor:
+    x = accumulated(op.name, x, dtype)
+    if axis is None and x.ndim > 1:
+        raise AxisError(f"{op.name}: the shape {x.shape} has several axes, so name one")
+    x = x if x.ndim else reshape(x, 1)
+    axis = as_axis(op.name, axis or 0, x.ndim)
+    result: Tensor = op(x, axis=axis)
+    if initial is None:
+        return result
+    first = x._spec.replace((*x.shape[:axis], 1, *x.shape[axis + 1 :]))
+    return concat([filled_view(initial, first, x.device), result], axis=axis)
+
+
+def cumulative_sum(
+    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """The running sum along an axis, starting from 0 if `include_initial`."""
+    return _scan(cumulative_sum_op, x, axis, dtype, 0 if include_initial else None)
+
+
+def cumulative_prod(
+    x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
+) -> Tensor:
+    """The running product along an axis, starting from 1 if `include_initial`."""
+    return _scan(cumulative_prod_op, x, axis, dtype, 1 if include_initial else None)
+
+
+def prod(x: Any, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    """The product over these axes, by default all."""
+    return reduce_with(prod_op, accumulated("prod", x, dtype), axis, keepdims)

@@ -1,0 +1,126 @@
+"""The short way to state a built-in elementwise function: its record, samples and public face."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+import numpy as np
+
+from pullback.core import convert
+from pullback.core.interpreter import NO_PARAMS, top
+from pullback.core.op import Function, Op
+from pullback.core.sample import Sample
+from pullback.core.tensor import Tensor
+from pullback.errors import ShapeError
+from pullback.ops.elementwise import Elementwise, Primitive, Slope
+from pullback.ops.registry import builtin
+
+Slopes = Slope | Sequence[Slope] | None
+Domain = tuple[float, float]
+
+ANYWHERE: Domain = (-3.0, 3.0)
+POSITIVE: Domain = (0.2, 4.0)
+SPECIAL = np.array([0.0, -0.0, 1.0, -1.0, np.inf, -np.inf, np.nan, 1e-30, 1e30, 100.0, -100.0])
+
+
+class Unary(Protocol):
+    def __call__(self, x: Any, /) -> Tensor: ...
+
+
+class Binary(Protocol):
+    def __call__(self, x1: Any, x2: Any, /) -> Tensor: ...
+
+
+def unary(
+    name: str,
+    doc: str,
+    slope: Slope | None,
+    *,
+    formula: Function | None = None,
+    kinds: str = "fc",
+    domain: Domain = ANYWHERE,
+    **options: Any,
+) -> Unary:
+    """A primitive unless it has a formula. If `kinds` has only floats, integers convert to them."""
+    op = _record(name, "x", kinds, slope, formula, _samples(1, kinds, domain), options)
+    inexact = set(kinds) <= set("fc")
+
+    def function(x: Any, /) -> Tensor:
+        if type(x) is not Tensor or (inexact and not x._spec.inexact):
+            (x,) = convert.promoted(name, x, inexact=inexact)
+        return top().apply(op, (x,), NO_PARAMS)  # type: ignore[no-any-return]
+
+    return _published(function, name, doc)
+
+
+def binary(
+    name: str,
+    doc: str,
+    slopes: Slopes,
+    *,
+    formula: Function | None = None,
+    kinds: str = "fc",
+    domain: Domain = ANYWHERE,
+    **options: Any,
+) -> Binary:
+    op = _record(name, "x1 x2", kinds, slopes, formula, _samples(2, kinds, domain), options)
+    inexact, number = set(kinds) <= set("fc"), convert.number
+
+    def function(x1: Any, x2: Any, /) -> Tensor:
+        # The common cases, without the general conversion.
+        inputs: Sequence[Tensor] | None = None
+        if type(x1) is Tensor:
+            spec = x1._spec
+            if type(x2) is Tensor:
+                if spec.dtype is x2._spec.dtype and (spec.inexact or not inexact):
+                    inputs = x1, x2
+            elif spec.inexact and (type(x2) is float or type(x2) is int):
+                inputs = x1, number(x2, spec.dtype)
+        elif type(x2) is Tensor and x2._spec.inexact and (type(x1) is float or type(x1) is int):
+            inputs = number(x1, x2._spec.dtype), x2
+        inputs = inputs or convert.promoted(name, x1, x2, inexact=inexact, numbers=True)
+        return top().apply(op, inputs, NO_PARAMS)  # type: ignore[no-any-return]
+
+    return _published(function, name, doc)
+
+
+def _record(
+    name: str,
+    inputs: str,
+    kinds: str,
+    slopes: Slopes,
+    formula: Function | None,
+    samples: Callable[[Any], list[Sample]],
+    options: dict[str, Any],
+) -> Op:
+    options = {"samples": samples, **options}
+    if formula is None:
+        return builtin(Primitive(name, inputs, kinds, slopes, **options))
+    return builtin(Elementwise(name, formula, slopes, **options))
+
+
+def _published(function: Any, name: str, doc: str) -> Any:
+    function.__name__ = function.__qualname__ = name
+    function.__doc__, function.__module__ = doc, "pullback"
+    return function
+
+
+def _samples(arity: int, kinds: str, domain: Domain) -> Callable[[Any], list[Sample]]:
+    shapes = [[(), ()], [(3, 37), (3, 37)], [(2, 1, 5), (3, 1)], [(0, 2), (2,)]]
+
+    def samples(rng: Any) -> list[Sample]:
+        found = []
+        if "f" in kinds:
+            found += [Sample(*(rng.uniform(*domain, s) for s in pair[:arity])) for pair in shapes]
+            grids = np.meshgrid(*[SPECIAL] * arity)
+            found.append(Sample(*grids).values_only())
+        if "i" in kinds:
+            low = 1 if domain[0] > 0 else -9
+            found.append(Sample(*rng.integers(low, 9, (arity, 3, 37), np.int32)))
+        if "b" in kinds:
+            found.append(Sample(*rng.random((arity, 3, 37)) < 0.5))
+        if arity == 2:
+            like = found[0].inputs[0]
+            found.append(Sample(np.ones(2, like.dtype), np.ones(3, like.dtype)).raises(ShapeError))
+        return found
+
+    return samples

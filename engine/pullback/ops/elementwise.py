@@ -1,0 +1,283 @@
+"""Elementwise ops, each stated once as a formula and its slopes.
+
+The shape rule, the reference, the fused CPU and CUDA kernels, the backward kernels, forward mode
+and batching all come from those two.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import importlib
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core import convert, dtypes
+from pullback.core.dtypes import Dtype
+from pullback.core.interpreter import NO_PARAMS, Params, as_tuple, top
+from pullback.core.kernel import Kernel, Launcher
+from pullback.core.op import Function, Op, Samples
+from pullback.core.spec import Spec, broadcast
+from pullback.core.tensor import Tensor
+from pullback.devices import Device
+from pullback.ops import batching, rules
+from pullback.ops.formulas import trace_formula
+from pullback_kernels.elementwise.formula import Formula
+from pullback_kernels.elementwise.reference import evaluator
+
+# In elements times steps, where a compiled loop overtakes NumPy on the CPU.
+LEAST_TUNED_WORK = 1 << 16
+
+Slope = Function | float
+
+# `np.errstate` costs more than a small op. Running in a context that has it set costs little.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+
+class Elementwise(Op):
+    """See `elementwise`."""
+
+    _has_reference = True
+
+    def __init__(
+        self,
+        name: str,
+        formula: Function,
+        slopes: Slope | Sequence[Slope] | None = None,
+        *,
+        samples: Samples = (),
+        numba_cuda: Any = None,
+    ) -> None:
+        self._signature = inspect.signature(formula)
+        self._names = list(self._signature.parameters)
+        self._formulas: dict[Any, Formula] = {}
+        given = slopes if isinstance(slopes, Sequence) else [] if slopes is None else [slopes]
+        if len(given) > len(self._names):
+            raise TypeError(f"{name}: {len(given)} slopes for the inputs {self._names}")
+        self._slopes = [_Slope(self, i, slope) for i, slope in enumerate(given)]
+        super().__init__(
+            name,
+            self._infer_from_formula,
+            cpu=_Generated(self, "cpu"),
+            cuda=_Generated(self, "cuda"),
+            numba_cuda=numba_cuda,
+            backward=[slope.product for slope in self._slopes] or None,
+            constant=[i for i, slope in enumerate(given) if not callable(slope) and slope == 0],
+            composition=_by_position(formula, self._signature),
+            jvp=self._push if given else None,
+            batch=lambda mapped, *xs, **p: top().apply(self, batching.aligned(mapped, xs), p),
+            samples=samples,
+        )
+
+    def __call__(self, *inputs: Any, **named: Any) -> Any:
+        if named or len(inputs) != len(self._names):
+            try:
+                bound = self._signature.bind(*inputs, **named)
+            except TypeError as error:
+                raise TypeError(f"{self.name}: {error}") from None
+            bound.apply_defaults()
+            inputs = tuple(bound.arguments.values())
+        tensors = convert.promoted(self.name, *inputs, inexact=True, numbers=True)
+        return top().apply(self, tensors, NO_PARAMS)
+
+    def formula(self, specs: Sequence[Spec], params: Params) -> Formula:
+        key = (*(spec.dtype for spec in specs), *params.items())
+        if key not in self._formulas:
+            self._formulas[key] = trace_formula(self, [spec.dtype for spec in specs], params)
+        return self._formulas[key]
+
+    def _infer_from_formula(self, *specs: Spec, **params: Any) -> Any:
+        shape = broadcast(*(spec.shape for spec in specs))
+        outputs = tuple(Spec.of(shape, d) for d in self.formula(specs, params).output_dtypes)
+        return outputs if len(outputs) > 1 else outputs[0]
+
+    def _bind_reference(
+        self, inputs: Sequence[Tensor], outputs: Any, device: Device | None, params: Params
+    ) -> Function:
+        formula = self.formula([x._spec for x in inputs], params)
+        xp = device.xp if device else np
+        evaluate = evaluator(formula, xp, tuple(x._device is None for x in inputs))
+        shape = as_tuple(outputs)[0].shape
+        complete = shape and all(
+            shape == broadcast(*(inputs[i].shape for i in formula.sources[value]))
+            for value in formula.outputs
+        )
+        quiet = _QUIET.copy
+
+        def run(*arrays: Any, **_: Any) -> Any:
+            return quiet().run(evaluate, *arrays)
+
+        def widened(result: Any) -> Any:
+            array = result if type(result) is xp.ndarray else xp.full((), result)
+            return array if array.shape == shape else xp.broadcast_to(array, shape)
+
+        def run_and_widen(*arrays: Any, **_: Any) -> Any:
+            results = run(*arrays)
+            return widened(results) if isinstance(outputs, Spec) else [*map(widened, results)]
+
+        def run_on_gpu(*arrays: Any, **_: Any) -> Any:
+            assert device is not None
+            with device.active():
+                return run_and_widen(*arrays)
+
+        if xp is not np:
+            return run_on_gpu
+        return run if complete or device is None else run_and_widen
+
+    def _saved(self, wanted: Sequence[object]) -> tuple[Sequence[int], bool]:
+        pairs = zip(self._slopes, wanted, strict=False)
+        needs = [position for slope, needed in pairs if needed for position in slope.needs]
+        return needs, len(self._names) in needs
+
+    def _pull(
+        self, dy: Any, inputs: Sequence[Any], out: Any, params: Params, wanted: Sequence[bool]
+    ) -> Any:
+        values = *inputs, out
+        gradients: list[Tensor | None] = [None] * len(inputs)
+        for i, slope in enumerate(self._slopes):
+            if wanted[i]:
+                gradient, like = slope.product(dy, values), inputs[i]
+                same = gradient._spec is (like if type(like) is Spec else like._spec)
+                gradients[i] = gradient if same else rules.sum_to(gradient, like)
+        return gradients
+
+    def _push(self, tangents: Any, *inputs: Tensor, out: Tensor, wanted: Any, **_: Any) -> Any:
+        if any(wanted[len(self._slopes) :]):
+            return None
+        # The Jacobian is diagonal, so forward mode is the backward rule, conjugated.
+        terms = [
+            slope.product(tangent._conj(), (*inputs, out))._conj().astype(out.dtype)
+            for slope, tangent in zip(self._slopes, tangents, strict=False)
+            if tangent is not None
+        ]
+        return rules.add_present(terms, out.shape)
+
+
+def elementwise(
+    name: str,
+    formula: Function,
+    slopes: Slope | Sequence[Slope] | None = None,
+    *,
+    samples: Samples = (),
+) -> Op:
+    """An op from a formula, with one fused kernel for each device, forward and backward.
+
+    >>> import pullback as pb
+    >>> softsign = elementwise("softsign", lambda x: x / (1 + abs(x)), lambda x: (1 + abs(x)) ** -2)
+    >>> pb.grad(softsign)([0.0, 1.0])
+    Tensor([1.  , 0.25], dtype=float32)
+
+    Args:
+        name: Shown in errors, graphs and profiles.
+        formula: A function in elementwise ops. Its parameters, keywords too, are the op's inputs,
+            which broadcast and are promoted to one float dtype.
+        slopes: The derivative by each input in turn: a number, or a function that names the
+            parameters of `formula` that it needs, and `out` for the result. If it also names `dy`,
+            it gives the slope times `dy`. Without slopes, the formula is differentiated op by op.
+        samples: As for `Op`.
+    """
+    return Elementwise(name, formula, slopes, samples=samples)
+
+
+class _Slope:
+    """One input's backward rule. A function becomes a fused op of its own: `dy` times the slope."""
+
+    def __init__(self, op: Elementwise, position: int, slope: Slope) -> None:
+        self._op, self._position, self._slope = op, position, slope
+        offered = [*op._names, "out"]
+        self._asked = list(inspect.signature(slope).parameters) if callable(slope) else []
+        self._is_product = "dy" in self._asked and "dy" not in offered
+        names = [name for name in self._asked if not (self._is_product and name == "dy")]
+        if set(names) <= set(offered):
+            self.needs = [offered.index(name) for name in names]
+        elif len(names) == len(op._names) and not set(names) & set(offered):
+            self.needs = list(range(len(names)))
+        else:
+            raise TypeError(f"a slope takes {self._asked}, but may only name {[*offered, 'dy']}")
+        self._names = names
+
+    def product(self, dy: Tensor, values: Sequence[Any]) -> Tensor:
+        slope, needed = self._slope, [values[position] for position in self.needs]
+        if not callable(slope):
+            return dy if slope == 1 else dy * slope
+        if self._is_product:
+            return slope(dy=dy, **dict(zip(self._names, needed, strict=True)))  # type: ignore[no-any-return]
+        return top().apply(self._fused, (dy, *needed), NO_PARAMS)  # type: ignore[no-any-return]
+
+    @functools.cached_property
+    def _fused(self) -> Op:
+        def formula(dy: Tensor, *needed: Tensor) -> Tensor:
+            assert callable(self._slope)
+            slope = self._slope(**dict(zip(self._names, needed, strict=True)))
+            return dy._strong_multiply(slope._conj() if isinstance(slope, Tensor) else slope)
+
+        suffix = f"_bp{self._position}" if len(self._op._slopes) > 1 else "_bp"
+        return Elementwise(self._op.name + suffix, formula)
+
+
+class _Generated(Kernel):
+    def __init__(self, op: Elementwise, kind: str) -> None:
+        super().__init__(f"pullback_kernels.elementwise.{kind}", strided=True)
+        self._op = op
+        if kind == "cpu":
+            self.pays = self._is_large
+
+    def _is_large(self, *specs: Spec, **params: Any) -> bool:
+        size = as_tuple(self._op._infer(specs, params))[0].size
+        return bool(size * len(self._op.formula(specs, params).steps) >= LEAST_TUNED_WORK)
+
+    def _bind(self, specs: Sequence[Spec], params: Params) -> Launcher | None:
+        generator, formula = importlib.import_module(self.function), self._op.formula(specs, params)
+        if not generator.supports(formula):
+            return None
+        return lambda *arrays, **_: generator.run(formula, *arrays)
+
+
+def _by_position(formula: Function, signature: inspect.Signature) -> Function:
+    keywords = [p.name for p in signature.parameters.values() if p.kind is p.KEYWORD_ONLY]
+    if not keywords:
+        return formula
+    split = len(signature.parameters) - len(keywords)
+    return lambda *xs: formula(*xs[:split], **dict(zip(keywords, xs[split:], strict=True)))
+
+
+class Primitive(Elementwise):
+    """One step of a formula, which each device's generator knows by name.
+
+    `inputs` names the inputs, which are all of one dtype of these `kinds`, and `result` gives the
+    output's dtype from that one.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        inputs: str,
+        kinds: str,
+        slopes: Slope | Sequence[Slope] | None,
+        *,
+        result: Callable[..., Dtype] = lambda dtype: dtype,
+        primitive: str | None = None,
+        samples: Samples,
+    ) -> None:
+        def stub() -> None: ...
+
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+        parameters = [inspect.Parameter(each, kind) for each in inputs.split()]
+        stub.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        super().__init__(name, stub, slopes, samples=samples)
+        self.primitive, self.kinds, self._result = primitive or name, kinds, result
+        self.composition = None
+
+    def __call__(self, *inputs: Any, **params: Any) -> Any:
+        return Op.__call__(self, *inputs, **params)
+
+    def result_dtype(self, found: Sequence[Dtype], params: Params) -> Dtype:
+        named = dict(zip(self._names, found, strict=True))
+        if "condition" in named:
+            dtypes.require("b", condition=named.pop("condition"))
+        dtypes.require(self.kinds, **named)
+        return self._result(found[-1], **params)

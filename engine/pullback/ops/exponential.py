@@ -1,0 +1,40 @@
+"""Powers, exponentials, logarithms and trigonometry."""
+
+from typing import Any
+
+from pullback.core import convert
+from pullback.core.tensor import Tensor
+from pullback.ops.arithmetic import square, strong_multiply
+from pullback.ops.define import POSITIVE, binary, unary
+
+exp = unary("exp", "e to the power of x.", lambda out: out)
+expm1 = unary("expm1", "exp(x) - 1, accurate near 0.", lambda x: exp(x))
+log = unary("log", "The natural logarithm.", lambda x: 1 / x, domain=POSITIVE)
+log1p = unary("log1p", "log(1 + x), accurate near 0.", lambda x: 1 / (1 + x), domain=POSITIVE)
+sqrt = unary("sqrt", "The square root.", lambda out: 0.5 / out, domain=POSITIVE)
+sin = unary("sin", "The sine of x, in radians.", lambda x: cos(x))
+cos = unary("cos", "The cosine of x, in radians.", lambda x: -sin(x))
+tanh = unary("tanh", "The hyperbolic tangent.", lambda out: 1 - out * out)
+
+_pow = binary(
+    "pow",
+    "",
+    (
+        lambda x1, x2: strong_multiply(x2, x1 ** (x2 - 1)),
+        lambda x1, out: strong_multiply(out, log(x1)),
+    ),
+    kinds="iufc",
+    domain=POSITIVE,
+)
+
+
+def pow(x1: Any, x2: Any, /) -> Tensor:
+    """x1 to the power of x2. A negative power of an integer truncates to an integer."""
+    if type(x2) in (int, float) and x2 in (2, 3):
+        base, _ = convert.promoted("pow", x1, x2, numbers=True)
+        # The general power is many times slower.
+        return square(base) if x2 == 2 else _cube(base)
+    return _pow(x1, x2)
+
+
+_cube = unary("cube", "", lambda x: 3 * x * x, formula=lambda x: x * x * x, kinds="iufc")

@@ -1,0 +1,171 @@
+"""NumPy's indexing and assignment, as a slice followed by a gather."""
+
+import math
+import operator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback.core import convert, dtypes
+from pullback.core.dtypes import KINDS
+from pullback.core.spec import Shape, broadcast
+from pullback.core.tensor import Operand, Tensor
+from pullback.errors import DtypeError, ShapeError
+from pullback.ops.arithmetic import maximum, where
+from pullback.ops.creation import arange
+from pullback.ops.gather import gather_op, scatter_max_op
+from pullback.ops.shape import broadcast_to, moveaxis, reshape
+from pullback.ops.slicing import Key, slice_op, update_slice_op
+
+
+class _Index(NamedTuple):
+    key: Key
+    # The axes of the slice that index tensors pick from, and those tensors.
+    axes: tuple[int, ...]
+    indices: list[Tensor]
+    # Where in the result their broadcast shape goes.
+    place: int
+
+    def picked_shape(self) -> Shape:
+        try:
+            return broadcast(*(index.shape for index in self.indices))
+        except ShapeError as error:
+            raise IndexError(f"index: {error}") from None
+
+    def to_front(self, x: Tensor) -> Tensor:
+        return moveaxis(x, self.axes, range(len(self.axes)))
+
+
+def getitem(x: Operand, key: Any) -> Tensor:
+    tensor = x._tensor()
+    index = _parse(tensor, _entries(tensor, key))
+    part = _slice(tensor, index.key)
+    if not index.indices:
+        return part
+    ndim = len(index.picked_shape())
+    picked = gather_op(index.to_front(part), *index.indices)
+    return moveaxis(picked, range(ndim), range(index.place, index.place + ndim))
+
+
+def setitem(x: Operand, key: Any, value: Any) -> None:
+    """Where an index repeats, the last value wins, and only it gets a gradient."""
+    tensor = x._tensor()
+    values = _assignable(tensor, value)
+    entries = _entries(tensor, key)
+    mask = entries[0] if len(entries) == 1 else None
+    if isinstance(mask, Tensor) and mask.dtype is dtypes.bool_ and not values.ndim:
+        _check_mask(mask, tensor.shape[: mask.ndim])
+        spread = reshape(mask, (*mask.shape, *[1] * (tensor.ndim - mask.ndim)))
+        x._become(where(spread, values, tensor))
+        return
+    index = _parse(tensor, entries)
+    part = _slice(tensor, index.key)
+    new = _scattered(part, index, values) if index.indices else _fitted(values, part.shape)
+    x._become(update_slice_op(tensor, new, key=index.key))
+
+
+def _scattered(part: Tensor, index: _Index, values: Tensor) -> Tensor:
+    picked, old = index.picked_shape(), index.to_front(part)
+    leading, rest = old.shape[: len(index.axes)], old.shape[len(index.axes) :]
+    values = _fitted(values, (*rest[: index.place], *picked, *rest[index.place :]))
+    if not (count := math.prod(picked)):
+        return part
+    values = moveaxis(values, range(index.place, index.place + len(picked)), range(len(picked)))
+    numbers = reshape(arange(1, count + 1, dtype=dtypes.uint64, device=part.device), picked)
+    writer = scatter_max_op(numbers, *index.indices, shape=leading).astype(dtypes.int64) - 1
+    written = gather_op(reshape(values, (count, *rest)), maximum(writer, 0))
+    new = where(reshape(writer >= 0, (*leading, *[1] * len(rest))), written, old)
+    return moveaxis(new, range(len(index.axes)), index.axes)
+
+
+def _assignable(x: Tensor, value: Any) -> Tensor:
+    dtype = x.dtype if convert.is_scalar(value) else None
+    values = convert.asarray(value, dtype, beside=x, name="setitem")
+    convert.one_device("setitem", (x, values))
+    if KINDS[values.dtype] == "c" != KINDS[x.dtype]:
+        raise DtypeError(f"setitem: a {x.dtype} tensor cannot hold {values.dtype} values")
+    return values.astype(x.dtype)
+
+
+def _fitted(values: Tensor, shape: Shape) -> Tensor:
+    extra = max(values.ndim - len(shape), 0)
+    try:
+        return broadcast_to(reshape(values, values.shape[extra:]), shape)
+    except ShapeError:
+        raise ShapeError(f"setitem: cannot put the shape {values.shape} in {shape}") from None
+
+
+def _slice(x: Tensor, key: Key) -> Tensor:
+    return x._alias() if key == tuple(map(range, x.shape)) else slice_op(x, key=key)  # type: ignore[no-any-return]
+
+
+def _entries(x: Tensor, key: Any) -> list[Any]:
+    """Each part of the key as None, an ellipsis, a slice, an int, or a tensor of ints or bools."""
+    entries = []
+    for entry in key if isinstance(key, tuple) else (key,):
+        if isinstance(entry, np.integer):
+            entry = int(entry)
+        if not (entry is None or entry is ... or type(entry) in (slice, int)):
+            try:
+                entry = convert.index("index", entry, x)
+                dtypes.require("biu", index=entry.dtype)
+            except TypeError as error:
+                raise IndexError(
+                    "index: a tensor takes integers, slices, None, ..., and arrays of integers "
+                    f"or bools ({error})"
+                ) from None
+            convert.one_device("index", (x, entry))
+        entries.append(entry)
+    return entries
+
+
+def _axes_taken(entry: Any) -> int:
+    if isinstance(entry, Tensor) and entry.dtype is dtypes.bool_:
+        return entry.ndim
+    return 0 if entry is None or entry is ... else 1
+
+
+def _parse(x: Tensor, entries: list[Any]) -> _Index:
+    left = x.ndim - sum(map(_axes_taken, entries))
+    ellipses = sum(entry is ... for entry in entries)
+    if left < 0 or ellipses > 1:
+        problem = "too many indices" if left < 0 else "more than one ellipsis"
+        raise IndexError(f"index: {problem} for the shape {x.shape}")
+
+    key: list[int | range | None] = []
+    axes: list[int] = []
+    indices: list[Tensor] = []
+    pickers: list[tuple[int, int]] = []  # ints and tensors: their place in the key and the result
+    axis = made = 0
+    for number, entry in enumerate(entries if ellipses else [*entries, ...]):
+        taken = left if entry is ... else _axes_taken(entry)
+        sizes = x.shape[axis : axis + taken]
+        parts: list[int | range | None] = [*map(range, sizes)] if entry is ... or sizes else [None]
+        if isinstance(entry, slice):
+            parts = [range(sizes[0])[entry]]
+        elif type(entry) is int:
+            if not -sizes[0] <= entry < sizes[0]:
+                raise IndexError(f"index: {entry} is out of range for axis {axis} of {x.shape}")
+            parts = [operator.mod(entry, sizes[0])]
+        elif isinstance(entry, Tensor):
+            axes += range(made, made + len(parts))
+            indices += _true_places(entry, sizes) if entry.dtype is dtypes.bool_ else [entry]
+        if isinstance(entry, int | Tensor):
+            pickers.append((number, made))
+        key += parts
+        axis, made = axis + taken, made + (0 if type(entry) is int else len(parts))
+    adjacent = pickers and pickers[-1][0] - pickers[0][0] == len(pickers) - 1
+    return _Index(tuple(key), tuple(axes), indices, pickers[0][1] if adjacent else 0)
+
+
+def _true_places(mask: Tensor, sizes: Shape) -> list[Tensor]:
+    _check_mask(mask, sizes)
+    places = np.atleast_1d(mask._values_that_set_a_shape("indexing with a mask")).nonzero()
+    return [convert.asarray(place, device=mask.device) for place in places]
+
+
+def _check_mask(mask: Tensor, sizes: Shape) -> None:
+    if mask.ndim != len(sizes) or any(
+        m not in (n, 0) for m, n in zip(mask.shape, sizes, strict=True)
+    ):
+        raise IndexError(f"index: a mask of shape {mask.shape} does not fit axes of sizes {sizes}")

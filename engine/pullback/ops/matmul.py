@@ -1,0 +1,102 @@
+"""The matrix product, with a bias added in the same kernel."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pullback.core import convert, dtypes
+from pullback.core.op import Op
+from pullback.core.sample import Sample
+from pullback.core.spec import Spec, broadcast
+from pullback.core.tensor import Tensor
+from pullback.errors import ShapeError
+from pullback.ops import batching, rules
+from pullback.ops.arithmetic import conj
+from pullback.ops.registry import builtin, tuned
+from pullback.ops.shape import expand_dims, matrix_transpose, reshape
+from pullback_kernels.matmul import reference
+
+# In multiply-adds. Well above this, NumPy's BLAS starts threads that would fight with ours.
+LEAST_TUNED_WORK = 1 << 17
+
+
+def _infer(a: Spec, b: Spec, bias: Spec | None = None) -> Spec:
+    dtypes.require("iufc", a=a.dtype, b=b.dtype, **({"bias": bias.dtype} if bias else {}))
+    if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+        raise ShapeError(_mismatch(a, b))
+    if bias and bias.shape != b.shape[-1:]:
+        raise ShapeError(f"the bias has shape {bias.shape}, but there are {b.shape[-1]} columns")
+    return Spec.of((*broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2], b.shape[-1]), a.dtype)
+
+
+def _mismatch(a: Spec | Tensor, b: Spec | Tensor) -> str:
+    return f"cannot multiply the shapes {a.shape} and {b.shape}: the inner sizes must be equal"
+
+
+def _batch(mapped: batching.Mapped, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+    left, right = batching.aligned(mapped[:2], (a, b))
+    if not any(mapped[2:]):
+        return matmul_op(left, right, *bias)  # type: ignore[no-any-return]
+    product, offset = batching.aligned((any(mapped[:2]), True), (matmul_op(left, right), *bias))
+    return product + offset
+
+
+def _samples(rng: Any) -> list[Sample]:
+    def normal(*shapes: tuple[int, ...]) -> Sample:
+        return Sample(*(rng.normal(size=shape) for shape in shapes))
+
+    return [
+        normal((3, 4), (4, 5), (5,)),
+        normal((2, 1, 3, 4), (3, 4, 2)),
+        normal((1, 6), (6, 1)),
+        normal((3, 0), (0, 2), (2,)),
+        normal((67, 301), (301, 149), (149,)).values_only(),
+        Sample(np.ones((2, 3)), np.ones((2, 3))).raises(ShapeError),
+        Sample(np.ones((2, 3)), np.ones((3, 2)), np.ones(3)).raises(ShapeError),
+    ]
+
+
+matmul_op: Op = builtin(
+    Op(
+        "matmul",
+        _infer,
+        reference=reference.matmul,
+        **tuned(
+            "matmul",
+            "matmul",
+            lambda a, b, *_: max(a.size * b.shape[-1], b.size * a.shape[-2]) >= LEAST_TUNED_WORK,
+            strided=True,
+        ),
+        backward=(
+            lambda dy, a, b, *_: rules.sum_to(matmul_op(dy, matrix_transpose(conj(b))), a),
+            lambda dy, a, b, *_: rules.sum_to(matmul_op(matrix_transpose(conj(a)), dy), b),
+            lambda dy, a, b, bias: rules.sum_to(dy, bias),
+        ),
+        keeps=(0, 1),
+        jvp=rules.bilinear(lambda: matmul_op),
+        batch=_batch,
+        samples=_samples,
+    )
+)
+
+
+def product_with_bias(name: str, x1: Any, x2: Any, *bias: Any) -> Tensor:
+    a, b, *offsets = convert.promoted(name, x1, x2, *bias)
+    if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
+        raise ShapeError(f"{name}: {_mismatch(a, b)}")
+    if a.ndim == 2 == b.ndim:
+        return matmul_op(a, b, *offsets)  # type: ignore[no-any-return]
+    right = b if b.ndim > 1 else expand_dims(b, 1)
+    columns = b.shape[-1:] if b.ndim > 1 else ()
+    if right.ndim == 2:
+        # One tall product, whose gradient for `b` needs no sum over the batch.
+        tall = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
+        return reshape(matmul_op(tall, right, *offsets), (*a.shape[:-1], *columns))
+    product = matmul_op(a if a.ndim > 1 else expand_dims(a, 0), right, *offsets)
+    return product if a.ndim > 1 else reshape(product, (*b.shape[:-2], *columns))  # type: ignore[no-any-return]
+
+
+def matmul(x1: Any, x2: Any, /) -> Tensor:
+    """x1 @ x2, as in NumPy: vectors are allowed, and leading axes broadcast."""
+    return product_with_bias("matmul", x1, x2)

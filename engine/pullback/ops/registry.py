@@ -1,0 +1,48 @@
+"""The list of built-in ops, which the tests and `doctor` go through, and their tuned kernels."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from pullback.core.dtypes import float32, float64
+from pullback.core.kernel import Kernel
+from pullback.core.op import Op
+
+AnyOp = TypeVar("AnyOp", bound=Op)
+
+BUILTIN: dict[str, Op] = {}
+
+
+def builtin(op: AnyOp) -> AnyOp:
+    assert op.name not in BUILTIN, op.name
+    BUILTIN[op.name] = op
+    return op
+
+
+def tuned(
+    family: str,
+    name: str,
+    pays_on_cpu: Callable[..., bool],
+    *,
+    accepts: Callable[..., bool] = lambda *specs, **params: True,
+    strided: bool = False,
+) -> dict[str, Any]:
+    """The `cpu` and `cuda` arguments of an op, for kernels of float32 and float64."""
+
+    def floats(*specs: Any, **params: Any) -> bool:
+        return any(spec.inexact for spec in specs) and accepts(*specs, **params)
+
+    return {
+        kind: Kernel(
+            f"pullback_kernels.{family}.{kind}:{name}",
+            dtypes=(float32, float64),
+            accepts=floats,
+            pays=pays,
+            strided=strided,
+        )
+        for kind, pays in (("cpu", pays_on_cpu), ("cuda", None))
+    }
+
+
+def at_least(elements: int) -> Callable[..., bool]:
+    """Whether any input has this many elements."""
+    return lambda *specs, **params: any(spec.size >= elements for spec in specs)

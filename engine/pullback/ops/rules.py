@@ -1,0 +1,38 @@
+"""Pieces that the derivative and batching rules of several families share."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback.core.op import Op
+from pullback.core.spec import Shape, Spec
+from pullback.core.tensor import Tensor
+from pullback.ops.shape import broadcast_to
+
+
+def sum_to(gradient: Tensor, like: Tensor | Spec) -> Tensor:
+    """The gradient of something that was broadcast: summed back to its shape, and in its dtype."""
+    if gradient.shape != like.shape:
+        extra = gradient.ndim - like.ndim
+        spread = (i for i, size in enumerate(like.shape, extra) if size != gradient.shape[i])
+        gradient = gradient.sum(axis=(*range(extra), *spread)).reshape(like.shape)
+    return gradient.astype(like.dtype)
+
+
+def add_present(terms: Sequence[Tensor | None], shape: Shape) -> Tensor | None:
+    """The sum of the terms that are not None, broadcast to `shape`."""
+    present = [term for term in terms if term is not None]
+    return broadcast_to(sum(present[1:], present[0]), shape) if present else None
+
+
+def bilinear(op: Callable[[], Op]) -> Callable[..., Any]:
+    """The forward-mode rule of a product of two inputs, to which a third may be added."""
+
+    def jvp(
+        tangents: Any, a: Tensor, b: Tensor, *_: Tensor, out: Any, wanted: Any, **p: Any
+    ) -> Any:
+        da, db, *bias = tangents
+        left = op()(da, b, **p) if wanted[0] else None
+        right = op()(a, db, **p) if wanted[1] else None
+        return add_present([left, right, *bias], out.shape)
+
+    return jvp

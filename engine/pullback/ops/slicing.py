@@ -1,0 +1,95 @@
+"""Reading and replacing a strided part of a tensor.
+
+A key has an entry for each axis, an int or a range, with None for each new axis.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from pullback.core import dtypes
+from pullback.core.op import Op
+from pullback.core.sample import Sample
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+from pullback.errors import ShapeError
+from pullback.ops import batching
+from pullback.ops.creation import filled_view
+from pullback.ops.registry import builtin
+
+Key = tuple[int | range | None, ...]
+
+
+def _infer_slice(x: Spec, *, key: Key) -> Spec:
+    sizes = (1 if part is None else len(part) for part in key if not isinstance(part, int))
+    return Spec.of(tuple(sizes), x.dtype)
+
+
+def _numpy_key(key: Key) -> tuple[Any, ...]:
+    def as_slice(part: range) -> slice:
+        if not part:
+            return slice(0, 0)
+        return slice(part.start, part.stop if part.stop >= 0 else None, part.step)
+
+    # The ellipsis keeps a single element an array.
+    return *(as_slice(part) if isinstance(part, range) else part for part in key), ...
+
+
+def _whole_batch(x: Tensor, key: Key) -> Key:
+    return range(x.shape[0]), *key
+
+
+slice_op: Op = builtin(
+    Op(
+        "slice",
+        _infer_slice,
+        reference=lambda x, *, key: x[_numpy_key(key)],
+        backward=lambda dy, x, *, key: update_slice_op(filled_view(0, x, dy.device), dy, key=key),
+        keeps=(),
+        linear=True,
+        batch=lambda _, x, *, key: slice_op(x, key=_whole_batch(x, key)),
+        samples=lambda rng: [
+            Sample(rng.normal(size=(3, 4, 5)), key=(1, range(3, -1, -2), None, range(1, 4))),
+            Sample(rng.normal(size=(2, 3)), key=(0, 2)),
+            Sample(rng.normal(size=3), key=(range(0),)),
+        ],
+    )
+)
+
+
+def _infer_update(x: Spec, values: Spec, *, key: Key) -> Spec:
+    dtypes.require("biufc", x=x.dtype, values=values.dtype)
+    if values.shape != (shape := _infer_slice(x, key=key).shape):
+        raise ShapeError(f"the values have shape {values.shape}, but the slice {shape}")
+    return x
+
+
+def _update(x: Any, values: Any, *, key: Key) -> Any:
+    result = x.copy(order="C")
+    result[_numpy_key(key)] = values
+    return result
+
+
+def _update_batch(mapped: batching.Mapped, *inputs: Tensor, key: Key) -> Any:
+    x, values = batching.all_mapped(mapped, inputs)
+    return update_slice_op(x, values, key=_whole_batch(x, key))
+
+
+update_slice_op: Op = builtin(
+    Op(
+        "update_slice",
+        _infer_update,
+        reference=_update,
+        backward=(
+            lambda dy, x, v, *, key: update_slice_op(dy, filled_view(0, v, dy.device), key=key),
+            lambda dy, x, v, *, key: slice_op(dy, key=key),
+        ),
+        keeps=(),
+        linear=True,
+        batch=_update_batch,
+        samples=lambda rng: [
+            Sample(rng.normal(size=(3, 4)), rng.normal(size=2), key=(1, range(3, -1, -2))),
+            Sample(np.ones(3), np.ones(3), key=(range(2),)).raises(ShapeError),
+        ],
+    )
+)
