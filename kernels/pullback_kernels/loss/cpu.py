@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from pullback_kernels.loss.reference import BAD_LABEL
 from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.kernel import share, specialized
-from pullback_kernels.runtime.cpu.pointers import load, store
+from pullback_kernels.runtime.cpu.pointers import load, prefetch, store
 from pullback_kernels.runtime.cpu.simd import lane_sum, splat
 from pullback_kernels.runtime.cpu.vector_math import exp, log
 
@@ -52,6 +52,7 @@ def _forward(lanes: int) -> Callable[..., None]:
             top = row_max(row, n, lanes)
             total = exp(load(row, lanes, n, -math.inf) - top)
             for j in range(lanes, n, lanes):
+                prefetch(row + n + j, 2)  # the next row arrives while this one computes
                 total += exp(load(row + j, lanes, n - j, -math.inf) - top)
             out[i] = log(lane_sum(total)) - (row[labels[i]] - top)
 
@@ -82,6 +83,7 @@ def _backward(lanes: int) -> Callable[..., None]:
             total = exp(load(row, lanes, n, -math.inf) - top)
             store(out, total, n)
             for j in range(lanes, n, lanes):
+                prefetch(row + n + j, 2)
                 weight = exp(load(row + j, lanes, n - j, -math.inf) - top)
                 store(out + j, weight, n - j)
                 total += weight

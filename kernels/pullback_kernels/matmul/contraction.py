@@ -201,6 +201,7 @@ def _job(
     depth_block = -(-depth_count // -(-depth_count // most))
     depth_block += -depth_block % 16
 
+    scattered = abs(piece.depth[-1].a) * dtype.itemsize >= cpu_tile.CACHE_LINE
     step = piece.depth[0].other
     in_place = (
         len(piece.depth) == 1
@@ -215,8 +216,8 @@ def _job(
         unpacked_step=step if in_place else 0,
         tile_rows=height,
         tile_columns=width,
-        tile=cpu_tile.tile(dtype, height, vectors),
-        last_tile=cpu_tile.tile(dtype, row_count % height or height, vectors),
+        tile=cpu_tile.tile(dtype, height, vectors, scattered),
+        last_tile=cpu_tile.tile(dtype, row_count % height or height, vectors, scattered),
     )
     axes = [*_three(piece.rows), *_three(piece.depth)]
     return [*job, *(number for axis in axes for number in axis)]

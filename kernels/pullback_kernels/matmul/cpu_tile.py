@@ -13,8 +13,9 @@ from pullback_kernels.runtime.cpu.pointers import load, pointer_to, prefetch, st
 from pullback_kernels.runtime.cpu.simd import INT64, Dtype, Local, Value
 
 # Each row of A holds a general register, and x86-64 has few to spare.
-MOST_ROWS = 9
-UNROLL = 4
+MOST_ROWS = 8
+# How many steps ahead a scattered A is fetched. The table of offsets has that much slack.
+LOOKAHEAD = 8
 CACHE_LINE = 64
 
 
@@ -25,13 +26,15 @@ def widest() -> int:
 
 def tallest(vectors: int) -> int:
     """The most rows whose sums fit in registers beside a row of B and one number of A."""
-    rows = min((host.instruction_set().registers - vectors - 2) // vectors, MOST_ROWS)
-    return rows if rows < 8 else rows - rows % 2
+    return min((host.instruction_set().registers - vectors - 2) // vectors, MOST_ROWS)
 
 
 @functools.cache
-def tile(dtype: Dtype, rows: int, vectors: int) -> int:
-    """The address of the tile of this shape. Its arguments are those of `emit`, as words."""
+def tile(dtype: Dtype, rows: int, vectors: int, scattered: bool) -> int:
+    """The address of the tile of this shape. Its arguments are those of `emit`, as words.
+
+    `scattered` says that each step reads a new cache line of A, as in a gradient for weights.
+    """
     lanes = host.lanes(dtype.itemsize)
 
     def emit(*words: Any) -> None:
@@ -49,12 +52,19 @@ def tile(dtype: Dtype, rows: int, vectors: int) -> int:
             b = pointer_to(panel, dtype) + k * panel_step
             right = [load(b + j * lanes, lanes) for j in range(vectors)]
             offset = pointer_to(a_depths, INT64)[k]
+            for row in (left[0], left[-1]) if scattered else ():
+                prefetch(row + pointer_to(a_depths, INT64)[k + LOOKAHEAD])
             for row, totals in zip(left, sums, strict=True):
                 number = simd.splat(row[offset], lanes)
                 for vector, total in zip(right, totals, strict=True):
                     total.value = simd.fma(number, vector, total.value)
 
-        for k in simd.loop(0, depth):
+        # Two steps a turn, unless that would take more general registers than there are.
+        paired = depth & (0 if scattered and rows > 6 else -2)
+        for k in simd.loop(0, paired, 2):
+            step(k)
+            step(k + 1)
+        for k in simd.loop(paired, depth):
             step(k)
 
         def count(j: int) -> Value | None:
@@ -71,5 +81,5 @@ def tile(dtype: Dtype, rows: int, vectors: int) -> int:
             for j, total in enumerate(totals):
                 store(row + j * lanes, total.value, count(j))
 
-    key = repr((dtype, rows, vectors))
+    key = repr((dtype, rows, vectors, scattered))
     return native.load("tile", key, lambda: native.function([simd.I64] * 11, emit))

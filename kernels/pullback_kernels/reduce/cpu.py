@@ -16,9 +16,11 @@ from numpy.typing import NDArray
 from pullback_kernels.reduce.layout import passes
 from pullback_kernels.runtime.cpu import host, memory, pool, simd
 from pullback_kernels.runtime.cpu.kernel import share, specialized
-from pullback_kernels.runtime.cpu.pointers import Pointer, load, store
+from pullback_kernels.runtime.cpu.pointers import Pointer, load, prefetch, store
 
 BAND = 1024
+# In elements. The hardware's own prefetch stops at the end of each page.
+READ_AHEAD = 1024
 LEAST_WORK = 1 << 15
 
 _COMBINE: dict[str, tuple[Callable[[Any, Any], Any], float]] = {
@@ -79,6 +81,8 @@ def _primitives(kind: str) -> tuple[Any, Any, Any, Any]:
         return simd.constant(identity, kept(like), lanes)
 
     def include(total: Any, source: Any, count: Any) -> Any:
+        for lane in range(0, total.lanes, 64 // source.dtype.itemsize):
+            prefetch(source + (lane + READ_AHEAD))
         return combine(total, load(source, total.lanes, count, identity).astype(total.dtype))
 
     def finish(total: Any) -> Any:
