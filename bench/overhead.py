@@ -1,8 +1,10 @@
 """What Python costs: tiny eager ops beside PyTorch's, and the time to import."""
 
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -50,8 +52,12 @@ def peer_calls(torch: Any, device: str) -> Calls:
 
 def import_seconds(module: str, rounds: int) -> float:
     code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
-    runs = (subprocess.check_output([sys.executable, "-c", code]) for _ in range(rounds))
-    return statistics.median(map(float, runs))
+    # With bytecode cached, as in an installed package. The first run writes it.
+    with tempfile.TemporaryDirectory() as folder:
+        env = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", code]
+        times = [float(subprocess.check_output(command, env=env)) for _ in range(rounds + 1)]
+    return statistics.median(times[1:])
 
 
 def main() -> None:

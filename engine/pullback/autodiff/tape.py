@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Self
 
 from pullback.core import convert, tree
+from pullback.core.dtypes import is_inexact
 from pullback.core.interpreter import (
     Interpreter,
     Params,
@@ -25,15 +26,9 @@ from pullback.ops.creation import filled_view, zeros
 UNFOLLOWED = 0
 
 
-class Entry(NamedTuple):
-    """One op as it ran. An input or output that its backward does not need is only a Spec."""
-
-    op: Op | Rule
-    input_ids: list[int]
-    output_ids: list[int]
-    inputs: list[Any]
-    outputs: Any
-    params: Params
+# One op as it ran: the op, the ids of its inputs, the id of its output or a tuple of several, its
+# inputs, its output, and its params. What its backward does not need is only a Spec.
+Entry = tuple[Op | Rule, list[int], Any, list[Any], Any, Params]
 
 
 class Recorder(Interpreter):
@@ -45,26 +40,34 @@ class Recorder(Interpreter):
         self.paused = 0
 
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
-        followed = self.followed
-        ids = [x._id if x._id in followed else UNFOLLOWED for x in inputs]
-        if op.constant:
-            ids = [UNFOLLOWED if i in op.constant else id_ for i, id_ in enumerate(ids)]
-        if not any(ids) or self.paused:
+        # Every recorded op passes through here, so this avoids calls and comprehensions.
+        followed, pattern = self.followed, 1
+        for x in inputs:
+            pattern += pattern + (x._id in followed)
+        try:
+            recipe = op._recipes[pattern]
+        except KeyError:
+            recipe = op._recipes[pattern] = _recipe(op, [x._id in followed for x in inputs])
+        if recipe is None or self.paused:
             return self.below.apply(op, inputs, params)
         if op.backward is None and op.composition is not None:
             return self.expand(op, inputs, params)
 
         result = self.below.apply(op, inputs, params)
-        outputs = result if type(result) is tuple else (result,)
-        output_ids = [y._id if y._spec.inexact else UNFOLLOWED for y in outputs]
-        if any(output_ids):
-            keeps, keeps_output = op._saved(ids)
-            saved = [
-                x._alias() if keeps is None or i in keeps else x._spec for i, x in enumerate(inputs)
-            ]
-            kept = [y._alias() if keeps_output else y._spec for y in outputs]
-            out = tuple(kept) if result is outputs else kept[0]
-            self._record(Entry(op, ids, output_ids, saved, out, params))
+        if type(result) is not tuple and not result._spec.inexact:
+            return result
+        wanted, kept, keeps_output = recipe
+        ids, saved = [], []
+        for i, x in enumerate(inputs):
+            ids.append(x._id if wanted[i] else UNFOLLOWED)
+            saved.append(x._alias() if kept[i] else x._spec)
+        if type(result) is tuple:
+            out = tuple([y._alias() if keeps_output else y._spec for y in result])
+            self.entries.append((op, ids, self._follow(result), saved, out, params))
+        else:
+            followed.add(result._id)
+            one = result._alias() if keeps_output else result._spec
+            self.entries.append((op, ids, result._id, saved, one, params))
         return result
 
     def attach(
@@ -73,15 +76,13 @@ class Recorder(Interpreter):
         outputs = self.below.attach(values, inputs, rule)
         ids = [x._id if x._id in self.followed else UNFOLLOWED for x in inputs]
         if any(ids) and not self.paused:
-            output_ids = [y._id if y._spec.inexact else UNFOLLOWED for y in outputs]
             specs = [x._spec for x in inputs], tuple(y._spec for y in outputs)
-            self._record(Entry(rule, ids, output_ids, *specs, {}))
+            self.entries.append((rule, ids, self._follow(outputs), *specs, {}))
         return outputs
 
-    def _record(self, entry: Entry) -> None:
-        self.entries.append(entry)
-        self.followed.update(entry.output_ids)
-        self.followed.discard(UNFOLLOWED)
+    def _follow(self, outputs: Sequence[Tensor]) -> tuple[int, ...]:
+        self.followed.update(y._id for y in outputs if y._spec.inexact)
+        return tuple([y._id for y in outputs])
 
     def concrete(self, tensor: Tensor, use: str | None) -> Tensor:
         if use and tensor._id in self.followed:
@@ -99,84 +100,51 @@ class Recorder(Interpreter):
         # Only what lies downstream of a source needs a gradient.
         needed, path = set(sources), []
         for entry in self.entries:
-            if not needed.isdisjoint(entry.input_ids):
-                needed.update(entry.output_ids)
-                needed.discard(UNFOLLOWED)
+            if not needed.isdisjoint(entry[1]):
+                needed.update(entry[2] if type(entry[2]) is tuple else (entry[2],))
                 path.append(entry)
         if not keep:
             self.entries, self.followed = [], set()
 
         gradients: dict[int, Tensor] = {}
-        _accumulate(gradients, seeds)
+        for id_, seed in seeds:
+            gradients[id_] = add(gradients[id_], seed) if id_ in gradients else seed
+
+        def take(id_: int) -> Tensor | None:
+            return gradients.get(id_) if id_ in sources else gradients.pop(id_, None)
+
         while path:
             # Each entry is dropped as it is used, and its saved tensors with it.
-            entry = path.pop()
-            dys = [
-                gradients.get(id_) if id_ in sources else gradients.pop(id_, None)
-                for id_ in entry.output_ids
-            ]
-            if any(dy is not None for dy in dys):
-                wanted = [id_ in needed for id_ in entry.input_ids]
-                found = zip(entry.input_ids, backward(entry, dys, wanted), strict=True)
-                _accumulate(gradients, found)
+            op, input_ids, output_id, inputs, out, params = path.pop()
+            dy = _or_zeros(map(take, output_id), out) if type(out) is tuple else take(output_id)
+            if dy is None:
+                continue
+            wanted = list(map(needed.__contains__, input_ids))
+            for i, found in enumerate(op._pull(dy, inputs, out, params, wanted)):
+                if found is not None:
+                    id_ = input_ids[i]
+                    gradients[id_] = add(gradients[id_], found) if id_ in gradients else found
         return gradients
 
 
-def _accumulate(gradients: dict[int, Tensor], found: Iterable[tuple[int, Tensor | None]]) -> None:
-    for id_, gradient in found:
-        if gradient is not None:
-            gradients[id_] = add(gradients[id_], gradient) if id_ in gradients else gradient
+def _recipe(op: Op, followed: list[bool]) -> tuple[list[bool], list[bool], bool] | None:
+    """Which inputs may want a gradient, which to save, and whether to save the output."""
+    wanted = [follows and i not in op.constant for i, follows in enumerate(followed)]
+    keeps, keeps_output = op._saved(wanted)
+    kept = [keeps is None or i in keeps for i in range(len(wanted))]
+    return (wanted, kept, keeps_output) if any(wanted) else None
 
 
-def backward(entry: Entry, dys: Sequence[Tensor | None], wanted: list[bool]) -> list[Tensor | None]:
-    """Runs one entry's rule, and checks that it gave each wanted gradient."""
-    op, _, _, inputs, outputs, params = entry
-    like = next(dy for dy in dys if dy is not None)
-    dy: Any = like
-    if type(outputs) is tuple:
-        dy = tuple(_or_zeros(*pair, like.device) for pair in zip(dys, outputs, strict=True))
-    if isinstance(op, Rule):
-        results = op.pull(dy, wanted)
-    elif op.backward is None:
-        raise DerivativeError(
-            f"{op.name}: has no derivative. Give the op a `backward` rule or a `composition`"
-        )
-    else:
-        results = op._pull(dy, inputs, outputs, params, wanted)
-    if not isinstance(results, tuple | list):
-        results = [results]
-    if len(results) != len(inputs):
-        raise DerivativeError(
-            f"{op.name}: its backward gave {len(results)} gradients for {len(inputs)} inputs"
-        )
-    return [
-        _checked(op.name, i, results[i], inputs[i], like) if needed else None
-        for i, needed in enumerate(wanted)
-    ]
-
-
-def _or_zeros(dy: Tensor | None, output: Tensor | Spec, device: Device) -> Tensor | None:
-    inexact = (output if isinstance(output, Spec) else output._spec).inexact
-    return filled_view(0, output, device) if dy is None and inexact else dy
-
-
-def _checked(name: str, position: int, gradient: Any, like: Any, beside: Tensor) -> Tensor:
-    spec = like if type(like) is Spec else like._spec
-    if type(gradient) is Tensor and gradient._spec is spec:
-        return gradient
-    if gradient is None:
-        raise DerivativeError(
-            f"{name}: has no derivative for input {position}. If it is meant to be zero, give "
-            "zeros from the backward, or pass that input through pb.stop_gradient"
-        )
-    if not isinstance(gradient, Tensor):
-        gradient = convert.asarray(gradient, beside=beside, name=f"the backward of {name}")
-    if gradient.shape != spec.shape:
-        raise ShapeError(
-            f"{name}: its backward gave the shape {gradient.shape} for input {position}, "
-            f"which has the shape {spec.shape}"
-        )
-    return gradient if gradient.dtype is spec.dtype else gradient.astype(spec.dtype)  # type: ignore[no-any-return]
+def _or_zeros(found: Iterable[Tensor | None], outputs: Sequence[Any]) -> tuple[Any, ...] | None:
+    """The gradients of several outputs, with zeros for unused floats. None if none was used."""
+    dys = list(found)
+    device = next((dy.device for dy in dys if dy is not None), None)
+    if device is None:
+        return None
+    return tuple(
+        filled_view(0, y, device) if dy is None and is_inexact(y.dtype) else dy
+        for dy, y in zip(dys, outputs, strict=True)
+    )
 
 
 def seed_for(name: str, y: Tensor, seed: Any) -> Tensor:

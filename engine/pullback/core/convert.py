@@ -121,6 +121,12 @@ def promoted(name: str, *args: Any, inexact: bool = False, numbers: bool = False
 
     With `numbers`, scalars stay on the host, unless there is nothing else.
     """
+    dtype = args[0]._spec.dtype if args and type(args[0]) is Tensor else None
+    for arg in args:
+        if type(arg) is not Tensor or arg._spec.dtype is not dtype or inexact > arg._spec.inexact:
+            break
+    else:
+        return list(args)
     kinds = [_PYTHON_KINDS.get(type(arg)) or _scalar_kind(arg) for arg in args]
     tensors = operands(name, *[arg for arg, kind in zip(args, kinds, strict=True) if not kind])
     if not tensors:

@@ -6,9 +6,13 @@ decided once and kept as a plan, since it costs more than a small op does.
 
 from __future__ import annotations
 
+import contextvars
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from pullback.core import convert, settings
 from pullback.core.interpreter import (
@@ -26,15 +30,21 @@ from pullback.core.op import Op
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor, new_id
 from pullback.core.variable import Variable
-from pullback.devices import Device
+from pullback.devices import CPU, Device
 from pullback.errors import DeviceError
 
 MOST_PLANS = 2048
 
-_settings = settings.current
+# An infinity or a NaN is a result like any other. `np.errstate` costs more than a small op, while
+# running in a copy of a context that has it set costs little.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
+
+_quiet, _settings, _blank = _QUIET.copy, settings.current, object.__new__
 
 
-class Plan(NamedTuple):
+@dataclasses.dataclass(slots=True)
+class Plan:
     # From the input arrays to the output arrays. None if the composition runs instead.
     run: Callable[..., Any] | None
     outputs: Any
@@ -43,6 +53,10 @@ class Plan(NamedTuple):
     choice: str
     # For a kernel: from the input arrays and the output arrays to fill.
     fill: Callable[[Sequence[Any], Sequence[Any], Params], None] | None = None
+    # For a NumPy reference with one output, which is what small ops come to: the bare function.
+    bare: Callable[..., Any] | None = None
+    # Whether what that function gives is known to need no check.
+    exact: bool = False
 
 
 class Call(NamedTuple):
@@ -56,28 +70,56 @@ class Call(NamedTuple):
 
 class Eager(Interpreter):
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
+        # Every op passes through here, so the common cases are spelled out.
         now = _settings()
-        # Devices last for ever, and hashing one would call into Python.
-        key: list[Any] = [now.kernels]
-        arrays = []
-        for x in inputs:
-            key += x._spec, id(x._device)
-            arrays.append(x._data)
+        key: tuple[Any, ...]
+        count = len(inputs)
+        if count == 2:
+            a, b = inputs
+            key = now.kernels, a._spec, a._device, b._spec, b._device
+        elif count == 1:
+            (a,) = inputs
+            key = now.kernels, a._spec, a._device
+        else:
+            key = _key(now.kernels, inputs)
         if params:
-            key += *params.items(), *map(type, params.values())
+            key += tuple(params.items())
         try:
-            plan = op._plans[tuple(key)]
+            plan = op._plans[key]
         except (KeyError, TypeError):
             plan = _remember(op, key, make_plan(op, inputs, params, now.kernels))
-        run, outputs, device, _, _ = plan
-        if run is None:
+
+        if plan.bare is None or now.observers:
+            return self._follow(plan, op, inputs, params, now.observers)
+        if count == 2 and not params:
+            data = _quiet().run(plan.bare, a._data, b._data)
+        elif count == 1:
+            data = _quiet().run(plan.bare, a._data, **params)
+        else:
+            data = _quiet().run(plan.bare, *[x._data for x in inputs], **params)
+        if not plan.exact:
+            given, data = data, op._conform(data, plan.outputs, CPU)
+            plan.exact = op._trusted and data is given
+        output = _blank(Tensor)
+        output._data = data
+        output._spec = plan.outputs
+        output._device = CPU
+        output._id = new_id()
+        return output
+
+    def _follow(
+        self,
+        plan: Plan,
+        op: Op,
+        inputs: Sequence[Tensor],
+        params: Params,
+        observers: Sequence[settings.Observer],
+    ) -> Any:
+        if plan.run is None:
             return self.expand(op, inputs, params)
-        if now.observers:
-            return _observed(now.observers, Call(op, inputs, params, plan))
-        results = run(*arrays, **params)
-        if type(outputs) is Spec:
-            return Tensor(results, outputs, device, new_id())
-        return _tensors(results, plan)
+        if observers:
+            return _observed(observers, Call(op, inputs, params, plan))
+        return _tensors(plan.run(*[x._data for x in inputs], **params), plan)
 
     def attach(
         self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
@@ -100,8 +142,8 @@ class Eager(Interpreter):
         device, now = targets[0].device, _settings()
         reusable = [device.is_sole_owner(target._value) for target in targets]
         tensors = [x._value if isinstance(x, Variable) else x for x in inputs]
-        key = [now.kernels, *(part for x in tensors for part in (x._spec, id(x._device)))]
-        plan = op._plans.get(tuple(key))
+        key = _key(now.kernels, tensors)
+        plan = op._plans.get(key)
         plan = plan or _remember(op, key, make_plan(op, tensors, NO_PARAMS, now.kernels))
         if plan.fill is None or now.observers:
             outputs = [t._data for t in as_tuple(self.apply(op, tensors, NO_PARAMS))]
@@ -149,14 +191,32 @@ def make_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> P
                 return _kernel_plan(
                     device.launcher(launch, len(inputs)), kernel.strided, outputs, device, kind
                 )
-    if run := op._bind_reference(inputs, outputs, device, params):
-        return Plan(run, outputs, device, "reference")
+    if reference := op._bind_reference(inputs, device or CPU, params):
+        return _reference_plan(op, reference, outputs, device)
     if op.composition is not None:
         return Plan(None, outputs, device, "composition")
     raise DeviceError(
         f"{op.name}: no kernel on {device} takes {', '.join(map(str, specs))}, "
         "and the op has no reference to fall back on"
     )
+
+
+def _reference_plan(
+    op: Op, reference: Callable[..., Any], outputs: Any, device: Device | None
+) -> Plan:
+    def run(*arrays: Any, **params: Any) -> Any:
+        with (device or CPU).active():
+            results = reference(*arrays, **params)
+            if device is None:
+                return results
+            if type(outputs) is Spec:
+                return op._conform(results, outputs, device)
+            if not isinstance(results, tuple | list) or len(results) != len(outputs):
+                raise TypeError(f"{op.name}: the reference must give {len(outputs)} arrays")
+            return [op._conform(*pair, device) for pair in zip(results, outputs, strict=True)]
+
+    bare = device is CPU and type(outputs) is Spec
+    return Plan(run, outputs, device, "reference", bare=reference if bare else None)
 
 
 def _kernel_plan(launch: Launcher, strided: bool, outputs: Any, device: Device, kind: str) -> Plan:
@@ -175,11 +235,15 @@ def _kernel_plan(launch: Launcher, strided: bool, outputs: Any, device: Device, 
     return Plan(run, outputs, device, kind, fill)
 
 
-def _remember(op: Op, key: list[Any], plan: Plan) -> Plan:
+def _key(which: str, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+    return which, *[part for x in inputs for part in (x._spec, x._device)]
+
+
+def _remember(op: Op, key: tuple[Any, ...], plan: Plan) -> Plan:
     if len(op._plans) >= MOST_PLANS:
         op._plans.clear()
     try:
-        op._plans[tuple(key)] = plan
+        op._plans[key] = plan
     except TypeError as error:
         raise TypeError(
             f"{op.name}: params must be hashable ({error}). Pass a tuple, or make it an input"

@@ -28,6 +28,9 @@ class Rule:
     def __init__(self, name: str, pull: Callable[[Any, Sequence[bool]], Sequence[Any]]) -> None:
         self.name, self.pull = name, pull
 
+    def _pull(self, dys: Any, inputs: Any, out: Any, params: Params, wanted: Sequence[bool]) -> Any:
+        return self.pull(dys, wanted)
+
 
 class Interpreter:
     """Hands everything on. `with interpreter:` puts it on top of the stack."""

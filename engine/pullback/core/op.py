@@ -7,14 +7,15 @@ import inspect
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
-from pullback.core import convert, tree
+from pullback.core import convert
+from pullback.core.gradients import checked_gradients
 from pullback.core.interpreter import Params, top
 from pullback.core.kernel import Kernel
 from pullback.core.sample import Sample
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.devices import Device
-from pullback.errors import DtypeError, ShapeError
+from pullback.errors import DerivativeError, DtypeError, ShapeError
 
 Function = Callable[..., Any]
 Samples = Iterable[Any] | Callable[[Any], Iterable[Any]]
@@ -63,6 +64,9 @@ class Op:
             function that gives them from a NumPy random generator.
     """
 
+    # Whether the signature of a call settles what the reference gives, so that one check serves.
+    _trusted = False
+
     def __init__(
         self,
         name: str,
@@ -99,9 +103,14 @@ class Op:
         self._keeps_output = any("out" in extras(rule) for rule in rules if rule)
         # What `eager` has decided for each signature.
         self._plans: dict[Any, Any] = {}
+        # And what a tape saves, for each set of followed inputs.
+        self._recipes: dict[int, Any] = {}
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
-        return top().apply(self, convert.operands(self.name, *inputs), params)
+        for x in inputs:
+            if type(x) is not Tensor:
+                return top().apply(self, convert.operands(self.name, *inputs), params)
+        return top().apply(self, inputs, params)
 
     def __repr__(self) -> str:
         return f"<op {self.name}>"
@@ -124,25 +133,12 @@ class Op:
         return self.reference is not None or self.composition is not None
 
     def _bind_reference(
-        self, inputs: Sequence[Tensor], outputs: Any, device: Device | None, params: Params
+        self, inputs: Sequence[Tensor], device: Device, params: Params
     ) -> Function | None:
-        """The reference for one signature, held to what the shape rule promised."""
-        reference = self.reference
-        if reference is None or device is None:
-            return reference
-
-        def run(*arrays: Any, **params: Any) -> Any:
-            with device.active():
-                results = reference(*arrays, **params)
-                if isinstance(outputs, Spec):
-                    return self._conform(results, outputs, device)
-                if not isinstance(results, tuple | list) or len(results) != len(outputs):
-                    raise TypeError(f"{self.name}: the reference must give {len(outputs)} arrays")
-                return [self._conform(*pair, device) for pair in zip(results, outputs, strict=True)]
-
-        return run
+        return self.reference
 
     def _conform(self, result: Any, spec: Spec, device: Device) -> Any:
+        """Holds what the reference gave to what the shape rule promised."""
         array = result if type(result) is device.xp.ndarray else device.xp.asarray(result)
         if array.shape != spec.shape:
             raise ShapeError(
@@ -174,17 +170,22 @@ class Op:
 
     def _pull(
         self, dy: Any, inputs: Sequence[Any], out: Any, params: Params, wanted: Sequence[bool]
-    ) -> Any:
-        # A rule may say `dy *= 2`, which must not reach what others hold.
-        dy, inputs, out = tree.map_leaves(_protected, (dy, inputs, out))
+    ) -> Sequence[Tensor | None]:
+        """The gradient of each wanted input."""
+        if self.backward is None:
+            raise DerivativeError(
+                f"{self.name}: has no derivative. Give the op a `backward` rule or a `composition`"
+            )
+        if not self._trusted:  # a rule may say `dy *= 2`, which must not reach what others hold
+            dy, inputs, out = _protected((dy, tuple(inputs), out))
         if callable(self.backward):
-            return call_rule(self.backward, dy, inputs, out, params, wanted)
-        assert self.backward is not None
-        rules = [*self.backward, *[None] * len(inputs)]
-        return [
-            call_rule(rule, dy, inputs, out, params, wanted) if rule and needed else None
-            for rule, needed in zip(rules, wanted, strict=False)
-        ]
+            results = call_rule(self.backward, dy, inputs, out, params, wanted)
+        else:
+            results = [None] * len(inputs)
+            for i, rule in enumerate(self.backward[: len(inputs)]):
+                if rule and wanted[i]:
+                    results[i] = call_rule(rule, dy, inputs, out, params, wanted)
+        return checked_gradients(self.name, results, inputs, dy, wanted)
 
     def _samples(self, rng: Any) -> list[Sample]:
         given = self.samples(rng) if callable(self.samples) else self.samples
@@ -192,6 +193,8 @@ class Op:
 
 
 def _protected(x: Any) -> Any:
+    if type(x) is tuple:
+        return tuple(map(_protected, x))
     return x._alias() if type(x) is Tensor else x
 
 

@@ -20,6 +20,8 @@ from pullback.errors import DtypeError, NoValueError, ShapeError
 # Ids only grow, so they also tell which of two values came first.
 new_id = itertools.count(1).__next__
 
+_blank = object.__new__  # sooner than a call of __init__
+
 Method = Callable[..., "Tensor"]
 
 
@@ -209,7 +211,12 @@ class Tensor(Operand):
 
     def _alias(self) -> Tensor:
         """The same value in another object, safe to keep since `+=` on this one cannot reach it."""
-        return Tensor(self._data, self._spec, self._device, self._id)
+        alias = _blank(Tensor)
+        alias._data = self._data
+        alias._spec = self._spec
+        alias._device = self._device
+        alias._id = self._id
+        return alias
 
     def _holding(self, data: Any) -> Tensor:
         """A new value of this shape, dtype and device."""
@@ -220,3 +227,5 @@ class Tensor(Operand):
 
     def __repr__(self) -> str:
         return self._text("Tensor")
+
+    __hash__ = None  # type: ignore[assignment]

@@ -9,7 +9,7 @@ from pullback.errors import DeviceError
 
 __all__ = ["CPU", "Device", "find"]
 
-CPU = Cpu()
+CPU = Cpu("cpu")
 
 
 def find(device: str | Device) -> Device:
@@ -27,11 +27,11 @@ def find(device: str | Device) -> Device:
 def _simulator() -> Device:
     from pullback.devices.cuda import Simulator
 
-    return Simulator()
+    return Simulator("cuda-sim")
 
 
 @functools.cache
 def _gpu(index: int) -> Device:
     from pullback.devices.cuda import Gpu
 
-    return Gpu(index)
+    return Gpu(f"cuda:{index}" if index else "cuda")

@@ -14,34 +14,18 @@ from numpy.typing import NDArray
 Array = Any
 
 
-class Device(ABC):
-    """Equal to its name, so `t.device == "cpu"` works. There is one object for each device."""
+class Device(str, ABC):
+    """A device is its name, so `t.device == "cpu"`. There is one object for each."""
 
-    name: str
     # Which of an op's kernels run here: "cpu" or "cuda".
     kind: str
     # The array library that references run on.
     xp: Any
 
-    def __str__(self) -> str:
-        return self.name
-
-    def __repr__(self) -> str:
-        return repr(self.name)
-
-    def __eq__(self, other: object) -> bool:
-        return other is self or (isinstance(other, str) and other in self._names())
-
-    def __hash__(self) -> int:
-        return hash(self.name)
-
     def __reduce__(self) -> tuple[Any, ...]:
         from pullback.devices import find
 
-        return find, (self.name,)
-
-    def _names(self) -> tuple[str, ...]:
-        return (self.name,)
+        return find, (str(self),)
 
     @abstractmethod
     def describe(self) -> str: ...

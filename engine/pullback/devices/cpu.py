@@ -11,7 +11,7 @@ from pullback_kernels.runtime.cpu import host, memory
 
 
 class Cpu(Device):
-    name = kind = "cpu"
+    kind = "cpu"
     xp = np
 
     def describe(self) -> str:

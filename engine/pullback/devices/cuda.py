@@ -54,17 +54,22 @@ class _Cuda(Device):
 
 
 class Gpu(_Cuda):
-    def __init__(self, index: int) -> None:
+    def __init__(self, name: str) -> None:
         try:
             self.xp = cuda.gpu.load()
         except cuda.Unavailable as error:
             raise DeviceError(str(error)) from error
-        self.index, self.name = index, f"cuda:{index}" if index else "cuda"
-        if index >= cuda.gpu.count():
-            raise DeviceError(f"there is no {self.name}: this machine has {cuda.gpu.count()} cards")
+        self.index = int(name[5:] or 0)
+        if self.index >= cuda.gpu.count():
+            raise DeviceError(f"there is no {name}: this machine has {cuda.gpu.count()} cards")
 
-    def _names(self) -> tuple[str, ...]:
-        return self.name, f"cuda:{self.index}"
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, str) and str(other) in (str(self), f"cuda:{self.index}")
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = str.__hash__
 
     def describe(self) -> str:
         return cuda.gpu.describe(self.index)
@@ -81,9 +86,7 @@ class Gpu(_Cuda):
 
 
 class Simulator(_Cuda):
-    name = "cuda-sim"
-
-    def __init__(self) -> None:
+    def __init__(self, name: str) -> None:
         from pullback_kernels.runtime import sim
 
         self.xp = sim.xp

@@ -1,5 +1,6 @@
 """Making tensors, and moving them between devices."""
 
+import functools
 import math
 from typing import Any
 
@@ -11,7 +12,7 @@ from pullback.core.dtypes import Dtype
 from pullback.core.op import Op
 from pullback.core.sample import Sample
 from pullback.core.spec import Shape, ShapeLike, Spec, as_shape
-from pullback.core.tensor import Tensor
+from pullback.core.tensor import Operand, Tensor, new_id
 from pullback.devices import CPU, Device
 from pullback.ops.registry import builtin
 from pullback.ops.shape import broadcast_to
@@ -89,9 +90,15 @@ def ones_like(x: Any, /, *, dtype: Any = None, device: DeviceLike = None) -> Ten
     return full_like(x, 1, dtype=dtype, device=device)
 
 
-def filled_view(value: float, like: Tensor | Spec, device: Device) -> Tensor:
+def filled_view(value: int, like: Operand | Spec, device: Device) -> Tensor:
     """One element, broadcast: for zeros and ones that a rule only reads."""
-    return broadcast_to(full((), value, dtype=like.dtype, device=device), like.shape)
+    spec = like if isinstance(like, Spec) else like._spec
+    return Tensor(_filled(value, spec, device), spec, device, new_id())
+
+
+@functools.lru_cache(maxsize=1024)
+def _filled(value: int, spec: Spec, device: Device) -> Any:
+    return device.xp.broadcast_to(device.from_host(np.array(value, spec.dtype)), spec.shape)
 
 
 iota_op = builtin(

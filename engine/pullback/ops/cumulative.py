@@ -39,7 +39,7 @@ def _scan_op(name: str, **record: Any) -> Op:
     return builtin(op)
 
 
-def _shifted(x: Tensor, by: int, fill: float) -> Tensor:
+def _shifted(x: Tensor, by: int, fill: int) -> Tensor:
     """x moved along its first axis, towards the end if `by` is positive."""
     gap = filled_view(fill, x._spec.replace((min(abs(by), len(x)), *x.shape[1:])), x.device)
     return concat([gap, x[:-by]] if by > 0 else [x[-by:], gap])

@@ -6,14 +6,11 @@ and batching all come from those two.
 
 from __future__ import annotations
 
-import contextvars
 import functools
 import importlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
-
-import numpy as np
 
 from pullback.core import convert, dtypes
 from pullback.core.dtypes import Dtype
@@ -23,6 +20,7 @@ from pullback.core.op import Function, Op, Samples
 from pullback.core.spec import Spec, broadcast
 from pullback.core.tensor import Tensor
 from pullback.devices import Device
+from pullback.errors import DerivativeError
 from pullback.ops import batching, rules
 from pullback.ops.formulas import trace_formula
 from pullback_kernels.elementwise.formula import Formula
@@ -33,15 +31,11 @@ LEAST_TUNED_WORK = 1 << 16
 
 Slope = Function | float
 
-# `np.errstate` costs more than a small op. Running in a context that has it set costs little.
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
-
 
 class Elementwise(Op):
     """See `elementwise`."""
 
-    _has_reference = True
+    _has_reference = _trusted = True
 
     def __init__(
         self,
@@ -95,52 +89,34 @@ class Elementwise(Op):
         outputs = tuple(Spec.of(shape, d) for d in self.formula(specs, params).output_dtypes)
         return outputs if len(outputs) > 1 else outputs[0]
 
-    def _bind_reference(
-        self, inputs: Sequence[Tensor], outputs: Any, device: Device | None, params: Params
-    ) -> Function:
+    def _bind_reference(self, inputs: Sequence[Tensor], device: Device, params: Params) -> Function:
         formula = self.formula([x._spec for x in inputs], params)
-        xp = device.xp if device else np
-        evaluate = evaluator(formula, xp, tuple(x._device is None for x in inputs))
-        shape = as_tuple(outputs)[0].shape
-        complete = shape and all(
-            shape == broadcast(*(inputs[i].shape for i in formula.sources[value]))
-            for value in formula.outputs
-        )
-        quiet = _QUIET.copy
+        evaluate = evaluator(formula, device.xp, tuple(x._device is None for x in inputs))
+        return (lambda *arrays, **_: evaluate(*arrays)) if params else evaluate
 
-        def run(*arrays: Any, **_: Any) -> Any:
-            return quiet().run(evaluate, *arrays)
-
-        def widened(result: Any) -> Any:
-            array = result if type(result) is xp.ndarray else xp.full((), result)
-            return array if array.shape == shape else xp.broadcast_to(array, shape)
-
-        def run_and_widen(*arrays: Any, **_: Any) -> Any:
-            results = run(*arrays)
-            return widened(results) if isinstance(outputs, Spec) else [*map(widened, results)]
-
-        def run_on_gpu(*arrays: Any, **_: Any) -> Any:
-            assert device is not None
-            with device.active():
-                return run_and_widen(*arrays)
-
-        if xp is not np:
-            return run_on_gpu
-        return run if complete or device is None else run_and_widen
+    def _conform(self, result: Any, spec: Spec, device: Device) -> Any:
+        xp = device.xp
+        array = result if type(result) is xp.ndarray else xp.asarray(result)
+        return array if array.shape == spec.shape else xp.broadcast_to(array, spec.shape)
 
     def _saved(self, wanted: Sequence[object]) -> tuple[Sequence[int], bool]:
-        pairs = zip(self._slopes, wanted, strict=False)
-        needs = [position for slope, needed in pairs if needed for position in slope.needs]
+        needs: list[int] = []
+        for slope, needed in zip(self._slopes, wanted, strict=False):
+            if needed:
+                needs += slope.needs
         return needs, len(self._names) in needs
 
     def _pull(
         self, dy: Any, inputs: Sequence[Any], out: Any, params: Params, wanted: Sequence[bool]
     ) -> Any:
-        values = *inputs, out
+        if self.backward is None:
+            return super()._pull(dy, inputs, out, params, wanted)
         gradients: list[Tensor | None] = [None] * len(inputs)
-        for i, slope in enumerate(self._slopes):
+        for i, like in enumerate(inputs):
             if wanted[i]:
-                gradient, like = slope.product(dy, values), inputs[i]
+                if i >= len(self._slopes):
+                    raise DerivativeError(f"{self.name}: has no slope for {self._names[i]}")
+                gradient = self._slopes[i].product(dy, inputs, out)
                 same = gradient._spec is (like if type(like) is Spec else like._spec)
                 gradients[i] = gradient if same else rules.sum_to(gradient, like)
         return gradients
@@ -150,7 +126,7 @@ class Elementwise(Op):
             return None
         # The Jacobian is diagonal, so forward mode is the backward rule, conjugated.
         terms = [
-            slope.product(tangent._conj(), (*inputs, out))._conj().astype(out.dtype)
+            slope.product(tangent._conj(), inputs, out)._conj().astype(out.dtype)
             for slope, tangent in zip(self._slopes, tangents, strict=False)
             if tangent is not None
         ]
@@ -200,13 +176,15 @@ class _Slope:
             raise TypeError(f"a slope takes {self._asked}, but may only name {[*offered, 'dy']}")
         self._names = names
 
-    def product(self, dy: Tensor, values: Sequence[Any]) -> Tensor:
-        slope, needed = self._slope, [values[position] for position in self.needs]
+    def product(self, dy: Tensor, inputs: Sequence[Any], out: Any) -> Any:
+        slope, args = self._slope, [dy]
+        for position in self.needs:
+            args.append(inputs[position] if position < len(inputs) else out)
         if not callable(slope):
             return dy if slope == 1 else dy * slope
         if self._is_product:
-            return slope(dy=dy, **dict(zip(self._names, needed, strict=True)))  # type: ignore[no-any-return]
-        return top().apply(self._fused, (dy, *needed), NO_PARAMS)  # type: ignore[no-any-return]
+            return slope(**dict(zip(("dy", *self._names), map(Tensor._alias, args), strict=True)))
+        return top().apply(self._fused, args, NO_PARAMS)
 
     @functools.cached_property
     def _fused(self) -> Op:

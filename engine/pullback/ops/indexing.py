@@ -1,5 +1,6 @@
 """NumPy's indexing and assignment, as a slice followed by a gather."""
 
+import functools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -8,7 +9,8 @@ import numpy as np
 
 from pullback.core import convert, dtypes
 from pullback.core.dtypes import KINDS
-from pullback.core.spec import Shape, broadcast
+from pullback.core.interpreter import top
+from pullback.core.spec import Shape, Spec, broadcast
 from pullback.core.tensor import Operand, Tensor
 from pullback.errors import DtypeError, ShapeError
 from pullback.ops.arithmetic import maximum, where
@@ -38,13 +40,20 @@ class _Index(NamedTuple):
 
 def getitem(x: Operand, key: Any) -> Tensor:
     tensor = x._tensor()
-    index = _parse(tensor, _entries(tensor, key))
+    if type(key) is int:
+        return top().apply(slice_op, (tensor,), _row(tensor._spec, key))  # type: ignore[no-any-return]
+    index = _parse(tensor._spec, _entries(tensor, key))
     part = _slice(tensor, index.key)
     if not index.indices:
         return part
     ndim = len(index.picked_shape())
     picked = gather_op(index.to_front(part), *index.indices)
     return moveaxis(picked, range(ndim), range(index.place, index.place + ndim))
+
+
+@functools.lru_cache(maxsize=4096)
+def _row(x: Spec, number: int) -> dict[str, Key]:
+    return {"key": _parse(x, [number]).key}
 
 
 def setitem(x: Operand, key: Any, value: Any) -> None:
@@ -58,7 +67,7 @@ def setitem(x: Operand, key: Any, value: Any) -> None:
         spread = reshape(mask, (*mask.shape, *[1] * (tensor.ndim - mask.ndim)))
         x._become(where(spread, values, tensor))
         return
-    index = _parse(tensor, entries)
+    index = _parse(tensor._spec, entries)
     part = _slice(tensor, index.key)
     new = _scattered(part, index, values) if index.indices else _fitted(values, part.shape)
     x._become(update_slice_op(tensor, new, key=index.key))
@@ -125,7 +134,7 @@ def _axes_taken(entry: Any) -> int:
     return 0 if entry is None or entry is ... else 1
 
 
-def _parse(x: Tensor, entries: list[Any]) -> _Index:
+def _parse(x: Spec, entries: list[Any]) -> _Index:
     left = x.ndim - sum(map(_axes_taken, entries))
     ellipses = sum(entry is ... for entry in entries)
     if left < 0 or ellipses > 1:

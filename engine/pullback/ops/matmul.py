@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback.core import convert, dtypes
+from pullback.core.interpreter import NO_PARAMS, top
 from pullback.core.op import Op
 from pullback.core.sample import Sample
 from pullback.core.spec import Spec, broadcast
@@ -99,4 +100,8 @@ def product_with_bias(name: str, x1: Any, x2: Any, *bias: Any) -> Tensor:
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
     """x1 @ x2, as in NumPy: vectors are allowed, and leading axes broadcast."""
+    if type(x1) is Tensor and type(x2) is Tensor:
+        a, b = x1._spec, x2._spec
+        if a.ndim == 2 == b.ndim and a.dtype is b.dtype:
+            return top().apply(matmul_op, (x1, x2), NO_PARAMS)  # type: ignore[no-any-return]
     return product_with_bias("matmul", x1, x2)

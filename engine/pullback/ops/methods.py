@@ -60,7 +60,7 @@ def _transpose(self: Operand, *axes: Any) -> Tensor:
 
 def _reshape(self: Operand, *sizes: Any) -> Tensor:
     """`t.reshape(2, -1)` or `t.reshape((2, -1))`."""
-    return shape.reshape(self, _sizes(sizes))
+    return shape.reshape(self, sizes[0] if len(sizes) == 1 else sizes)
 
 
 METHODS: dict[str, Any] = {

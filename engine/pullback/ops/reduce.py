@@ -1,5 +1,6 @@
 """Reductions over axes."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -8,9 +9,10 @@ import numpy as np
 
 from pullback.core import convert, dtypes
 from pullback.core.dtypes import KINDS, Dtype
+from pullback.core.interpreter import top
 from pullback.core.op import Op
 from pullback.core.sample import Sample
-from pullback.core.spec import Shape, ShapeLike, Spec, as_axes, as_axis
+from pullback.core.spec import Shape, ShapeLike, Spec, as_axes, as_axis, as_ints
 from pullback.core.tensor import Tensor
 from pullback.errors import AxisError, ShapeError
 from pullback.ops.arithmetic import strong_multiply
@@ -45,12 +47,18 @@ def reduction(name: str, kinds: str, *, needs_elements: bool = False, **record: 
 
 
 def reduce_with(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
-    axes = tuple(sorted(as_axes(op.name, axis, x.ndim)))
-    return op(x, axes=axes, keepdims=bool(keepdims))  # type: ignore[no-any-return]
+    if axis is not None and type(axis) is not int:
+        axis = as_ints(axis, f"{op.name}: the axis")
+    return top().apply(op, (x,), _params(op.name, axis, x._spec.ndim, keepdims))  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=1024)
+def _params(name: str, axis: Axes, ndim: int, keepdims: bool) -> dict[str, Any]:
+    return {"axes": tuple(sorted(as_axes(name, axis, ndim))), "keepdims": bool(keepdims)}
 
 
 def _kept(shape: Shape, axes: Shape) -> Shape:
-    return tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return tuple([1 if axis in axes else size for axis, size in enumerate(shape)])
 
 
 def with_axes_kept(y: Tensor, x: Tensor | Spec, axes: Shape) -> Tensor:
@@ -107,6 +115,8 @@ min_op = reduction("min", "biuf", needs_elements=True, backward=_extremum_backwa
 
 def accumulated(name: str, x: Any, dtype: Any) -> Tensor:
     """x in the dtype of its sum or product: the one given, or 64 bits for integers."""
+    if dtype is None and type(x) is Tensor and x._spec.inexact:
+        return x
     x = convert.tensor(name, x)
     wide: dict[str, Dtype] = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
     return x.astype(wide.get(KINDS[x.dtype], x.dtype) if dtype is None else dtype)  # type: ignore[no-any-return]

@@ -14,7 +14,7 @@ BUILTIN: dict[str, Op] = {}
 
 def builtin(op: AnyOp) -> AnyOp:
     assert op.name not in BUILTIN, op.name
-    BUILTIN[op.name] = op
+    BUILTIN[op.name], op._trusted = op, True
     return op
 
 

@@ -1,5 +1,6 @@
 """Ops that only move elements. Most give views, which is safe because tensors never change."""
 
+import functools
 import itertools
 import math
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from pullback.core import convert, dtypes
+from pullback.core.interpreter import top
 from pullback.core.op import Op
 from pullback.core.sample import Sample
 from pullback.core.spec import Shape, ShapeLike, Spec, as_axes, as_axis, as_ints, as_shape
@@ -45,10 +47,20 @@ reshape_op: Op = builtin(
 
 def reshape(x: Any, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
     """The same elements in row-major order. One size may be -1, for whatever is left."""
-    x, sizes = convert.tensor("reshape", x), as_ints(shape, "reshape: the shape")
+    x = x if type(x) is Tensor else convert.tensor("reshape", x)
+    try:
+        params = _reshape_params(x._spec, shape)
+    except TypeError:  # a list, or sizes that are tensors
+        params = _reshape_params(x._spec, as_ints(shape, "reshape: the shape"))
+    return top().apply(reshape_op, (x,), params) if params else x._alias()  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=4096, typed=True)
+def _reshape_params(x: Spec, shape: Any) -> dict[str, Shape]:
+    sizes = as_ints(shape, "reshape: the shape")
     if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and x.size % known == 0:
         sizes = tuple(x.size // known if size == -1 else size for size in sizes)
-    return x._alias() if sizes == x.shape else reshape_op(x, shape=sizes)  # type: ignore[no-any-return]
+    return {} if sizes == x.shape else {"shape": sizes}
 
 
 def _infer_permute(x: Spec, *, axes: Shape) -> Spec:

@@ -3,6 +3,7 @@
 A key has an entry for each axis, an int or a range, with None for each new axis.
 """
 
+import functools
 from typing import Any
 
 import numpy as np
@@ -25,6 +26,7 @@ def _infer_slice(x: Spec, *, key: Key) -> Spec:
     return Spec.of(tuple(sizes), x.dtype)
 
 
+@functools.lru_cache(maxsize=4096)
 def _numpy_key(key: Key) -> tuple[Any, ...]:
     def as_slice(part: range) -> slice:
         if not part:

@@ -4,6 +4,7 @@ A primitive is the NumPy function of its name, unless it is defined here.
 """
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,17 @@ from pullback_kernels.runtime.arrays import Array
 
 def _strong_multiply(xp: Any, a: Array, b: Array) -> Array:
     product = xp.multiply(a, b)
-    if xp is np and product.dtype.char in "fd":
-        # It differs from the plain product only where that is NaN, and this finds NaN soonest.
-        squares = np.vdot(product, product) if product.size < 4096 else product.min()
-        if squares == squares:
-            return product
     return xp.where(xp.logical_or(a == 0, b == 0), product.dtype.type(0), product)
+
+
+def _strong_multiply_on_host(a: Array, b: Array) -> Array:
+    """It differs from the plain product only where that is NaN, which is rare and quick to find."""
+    product = a * b
+    probe = _vdot(product, product) if product.size < 4096 else product.min()
+    return product if probe == probe else _strong_multiply(np, a, b)
+
+
+_vdot = inspect.unwrap(np.vdot)  # without the dispatch to other array libraries
 
 
 def _astype(dtype: Any, x: Array) -> Array:
@@ -41,6 +47,8 @@ _DEFINED_HERE: dict[str, Callable[..., Array]] = {"strong_multiply": _strong_mul
 def _function(step: Step, xp: Any) -> Callable[..., Array]:
     if step.primitive == "astype":
         return functools.partial(_astype, step.dtype)
+    if step.primitive == "strong_multiply" and xp is np and step.dtype.char in "fd":
+        return _strong_multiply_on_host
     if step.primitive in _DEFINED_HERE:
         return functools.partial(_DEFINED_HERE[step.primitive], xp)
     return getattr(xp, step.primitive)  # type: ignore[no-any-return]
@@ -58,13 +66,13 @@ def evaluator(formula: Formula, xp: Any, on_host: tuple[bool, ...]) -> Callable[
     last_use = {arg: value for value, step in formula.steps.items() for arg in step.args}
     for value, step in formula.steps.items():
         if step.primitive == "constant":
-            scope[f"v{value}"] = step.number
+            # NumPy takes an array sooner than a scalar.
+            scope[f"v{value}"] = np.asarray(step.number) if xp is np else step.number
             continue
         scalar = all(on_host[source] for source in formula.sources[value])
         scope[f"f{value}"] = _function(step, np if scalar else xp)
-        if len(formula.steps) == 1 and step.args == tuple(range(arity)):
-            if formula.outputs == (value,):
-                return scope[f"f{value}"]  # type: ignore[no-any-return]
+        if step.args == tuple(range(arity)) and formula.outputs == (value,):
+            return scope[f"f{value}"]  # type: ignore[no-any-return]
         lines.append(f"    v{value} = f{value}({', '.join(f'v{arg}' for arg in step.args)})")
         spent = {a for a in step.args if last_use[a] == value and f"f{a}" in scope}
         lines += [f"    del v{arg}" for arg in spent.difference(formula.outputs)]
