@@ -32,7 +32,9 @@ class Case(NamedTuple):
 
 
 def _normal(*shapes: tuple[int, ...]) -> Callable[[], list[Array]]:
-    return lambda: [np.random.default_rng(len(s) + i).standard_normal(s, "f") for i, s in enumerate(shapes)]
+    return lambda: [
+        np.random.default_rng(len(s) + i).standard_normal(s, "f") for i, s in enumerate(shapes)
+    ]
 
 
 def _call(function: Callable[..., Any]) -> Callable[..., Run]:
@@ -181,5 +183,11 @@ def all_cases() -> Iterator[Case]:
     yield from (_update("SGD", 3), _update("Adam", 7))
     for product in (128, 3136, 128), (1024, 256, 1024):
         yield from _products(*product)
-    for layer in (64, 32, 32, 32), (128, 14, 32, 64), (32, 32, 64, 64), (32, 16, 128, 128), (32, 8, 256, 256):
+    for layer in (
+        (64, 32, 32, 32),
+        (128, 14, 32, 64),
+        (32, 32, 64, 64),
+        (32, 16, 128, 128),
+        (32, 8, 256, 256),
+    ):
         yield from _convolutions(*layer)

@@ -31,7 +31,9 @@ def copies(device: str, torch: Any) -> tuple[int, dict[str, Run]]:
         parts = [np.array_split(array, host.threads()) for array in (target, source)]
         ways = {"memcpy": lambda: list(pool.map(np.copyto, *parts))}
     if torch:
-        ways["torch"] = functools.partial(torch.from_dlpack(target).copy_, torch.from_dlpack(source))
+        ways["torch"] = functools.partial(
+            torch.from_dlpack(target).copy_, torch.from_dlpack(source)
+        )
     return 8 * LARGE, ways
 
 
@@ -69,7 +71,9 @@ def measure(case: Case, ceiling: tuple[int, str, Run], torch: Any, options: Any)
     inputs, work = case.inputs(), case.bytes or case.flops
     contenders: dict[str, Callable[[], Any]] = {"ours": verified(case, inputs, options.device)}
     if torch:
-        contenders["peer"] = case.peer(torch, *(torch.tensor(x, device=options.device) for x in inputs))
+        contenders["peer"] = case.peer(
+            torch, *(torch.tensor(x, device=options.device) for x in inputs)
+        )
     times = harness.race({**contenders, "ceiling": ceiling[2]}, options.device, options.rounds)
     rate, limit = work / times["ours"] / 1e9, ceiling[0] / times["ceiling"] / 1e9
     return {

@@ -1,16 +1,26 @@
 """Compiles every CUDA kernel with NVRTC, which needs no GPU. Fails on an error or a spill."""
 
 import importlib
+import itertools
 import os
 import pkgutil
 import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from importlib.util import find_spec
 from typing import NamedTuple
 
+import pullback as pb
 import pullback_kernels
+from pullback.core import settings
+from pullback.core.eager import Call
+from pullback.ops.elementwise import Elementwise
+from pullback.ops.registry import builtin_ops
+from pullback.testing.samples import trials
+from pullback_kernels.elementwise import cuda as generator
+from pullback_kernels.elementwise.formula import Formula
+from pullback_kernels.elementwise.layout import Access
 from pullback_kernels.runtime.cuda import CudaKernel, gpu
 
 # Real architectures: the virtual `compute_80` stops at PTX, before registers are assigned.
@@ -36,9 +46,39 @@ def module_kernels() -> Iterator[CudaKernel]:
             yield from kernels_in(vars(importlib.import_module(f"{family.name}.cuda")))
 
 
-def generated_kernels() -> Iterable[CudaKernel]:
-    """The kernels that exist only as generated source."""
-    return ()
+def generated_kernels() -> Iterator[CudaKernel]:
+    """The kernel of each elementwise op and of its slopes, and one formula in every layout."""
+    formulas = {repr(formula): formula for formula in _formulas() if generator.supports(formula)}
+    for formula in formulas.values():
+        width = generator.PACK_BYTES // max(4, *(dtype.itemsize for dtype in formula.dtypes))
+        yield generator.kernel(formula, (Access.CONTIGUOUS,) * len(formula.inputs), 1, width, False)
+    widest = max(formulas.values(), key=lambda formula: len(formula.inputs))
+    mixed = tuple(itertools.islice(itertools.cycle(Access), len(widest.inputs)))
+    for ndim, width, huge in itertools.product((1, 3), (1, 2), (False, True)):
+        yield generator.kernel(widest, mixed, ndim, width, huge)
+
+
+def _formulas() -> list[Formula]:
+    """Those that run when each elementwise op and its gradient go through the op's samples."""
+    found = []
+
+    def note(call: Call, run: Callable[[], object]) -> object:
+        if isinstance(call.op, Elementwise):
+            found.append(call.op.formula([x._spec for x in call.inputs], call.params))
+        return run()
+
+    with settings.observing(note), pb.kernels("reference"):
+        for op in builtin_ops().values():
+            for trial in (
+                trials(op, (pb.float32, pb.float64)) if isinstance(op, Elementwise) else ()
+            ):
+                if not trial.sample.error:
+                    inputs = trial.tensors()
+                    with pb.Tape() as tape:
+                        tape.watch(floats := [x for x in inputs if x._spec.inexact])
+                        outputs = [y for y in trial.call(*inputs) if y._spec.inexact]
+                    tape.gradient(outputs, floats)
+    return found
 
 
 def kernels_in(value: object) -> Iterator[CudaKernel]:

@@ -1,5 +1,7 @@
 """Fixtures that run a test on each device. `--device` narrows them, `--full` widens the samples."""
 
+import zlib
+
 import pytest
 
 DEVICES = ("cpu", "cuda-sim", "cuda")
@@ -8,12 +10,28 @@ DEVICES = ("cpu", "cuda-sim", "cuda")
 def pytest_addoption(parser):
     parser.addoption("--device", choices=DEVICES, help="run only the tests of this device")
     parser.addoption("--full", action="store_true", help="run every combination, not a sample")
+    parser.addoption("--no-memory-pool", action="store_true", help="for compute-sanitizer")
+
+
+def pytest_configure(config):
+    if config.getoption("--no-memory-pool"):
+        from pullback_kernels.runtime.cuda import gpu
+
+        gpu.load().cuda.set_allocator(None)
 
 
 def pytest_collection_modifyitems(config, items):
     chosen = config.getoption("--device")
     if chosen:
         items[:] = [item for item in items if _device_of(item) == chosen]
+    if not config.getoption("--full"):
+        items[:] = [item for item in items if _in_sample(item)]
+
+
+def _in_sample(item):
+    """A test marked `sampled(n)` runs for one in n of its parameters, always the same ones."""
+    marker = item.get_closest_marker("sampled")
+    return marker is None or zlib.crc32(item.name.encode()) % marker.args[0] == 0
 
 
 def _device_of(item):

@@ -5,9 +5,16 @@
 Tensor([2., 4.], dtype=float32)
 """
 
-from pullback import nn, optim
+import importlib as _importlib
+import typing as _typing
+
+from pullback.autodiff.checkpoint import checkpoint
+from pullback.autodiff.custom import custom_gradient
+from pullback.autodiff.forward import jvp
+from pullback.autodiff.jacobian import hessian, jacobian
 from pullback.autodiff.reverse import grad, stop_gradient, value_and_grad, vjp
 from pullback.autodiff.tape import Tape
+from pullback.autodiff.vmap import vmap
 from pullback.core import eager as _eager  # noqa: F401 (it puts itself at the bottom of the stack)
 from pullback.core.dtypes import bool_ as bool
 from pullback.core.dtypes import (
@@ -37,6 +44,7 @@ from pullback.errors import (
     DerivativeError,
     DeviceError,
     DtypeError,
+    KinkWarning,
     NoValueError,
     ShapeError,
 )
@@ -101,10 +109,12 @@ from pullback.ops.shape import (
 
 __all__ = [
     "AxisError",
+    "CudaKernel",
     "DerivativeError",
     "DeviceError",
     "DtypeError",
     "Kernel",
+    "KinkWarning",
     "NoValueError",
     "Op",
     "Sample",
@@ -126,6 +136,9 @@ __all__ = [
     "bitwise_xor",
     "bool",
     "broadcast_to",
+    "check_gradients",
+    "check_op",
+    "checkpoint",
     "complex64",
     "complex128",
     "concat",
@@ -133,6 +146,8 @@ __all__ = [
     "cos",
     "cumulative_prod",
     "cumulative_sum",
+    "custom_gradient",
+    "debug_nans",
     "device",
     "divide",
     "elementwise",
@@ -148,13 +163,17 @@ __all__ = [
     "full",
     "full_like",
     "grad",
+    "gradient_error",
     "greater",
     "greater_equal",
+    "hessian",
     "int8",
     "int16",
     "int32",
     "int64",
     "isnan",
+    "jacobian",
+    "jvp",
     "kernels",
     "less",
     "less_equal",
@@ -196,11 +215,42 @@ __all__ = [
     "uint64",
     "value_and_grad",
     "vjp",
+    "vmap",
     "where",
     "zeros",
     "zeros_like",
 ]
 
+
 __version__ = "0.1.0"
 
 _methods.install()
+
+# These load on first use, which keeps `import pullback` quick.
+_LAZY = {
+    "nn": "pullback.nn",
+    "optim": "pullback.optim",
+    "CudaKernel": "pullback_kernels.runtime.cuda",
+    "check_gradients": "pullback.testing.gradients",
+    "check_op": "pullback.testing.op_checks",
+    "debug_nans": "pullback.testing.nans",
+    "gradient_error": "pullback.testing.gradients",
+}
+
+if _typing.TYPE_CHECKING:
+    from pullback import nn, optim
+    from pullback.testing.gradients import check_gradients, gradient_error
+    from pullback.testing.nans import debug_nans
+    from pullback.testing.op_checks import check_op
+    from pullback_kernels.runtime.cuda import CudaKernel
+else:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module 'pullback' has no attribute {name!r}")
+        module = _importlib.import_module(_LAZY[name])
+        found = module if module.__name__ == f"pullback.{name}" else getattr(module, name)
+        return globals().setdefault(name, found)
+
+    def __dir__():
+        return __all__

@@ -23,3 +23,7 @@ class DerivativeError(RuntimeError, TypeError, ValueError):
 
 class NoValueError(RuntimeError, TypeError):
     """Python asked for the value of a tensor that has no single one, as inside `vmap`."""
+
+
+class KinkWarning(UserWarning):
+    """A gradient was checked at a point where the function has no single slope."""

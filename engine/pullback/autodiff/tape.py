@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 from pullback.core import convert, tree
 from pullback.core.dtypes import is_inexact
@@ -14,10 +14,8 @@ from pullback.core.interpreter import (
     dropped_gradient,
 )
 from pullback.core.op import Op
-from pullback.core.spec import Spec
 from pullback.core.tensor import Operand, Tensor, new_id
 from pullback.core.variable import Variable
-from pullback.devices import Device
 from pullback.errors import DerivativeError, DtypeError, ShapeError
 from pullback.ops.arithmetic import add
 from pullback.ops.creation import filled_view, zeros

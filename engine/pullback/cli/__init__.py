@@ -1,0 +1,66 @@
+"""The `pullback` command."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import pullback as pb
+from pullback import devices
+from pullback_kernels.runtime.cuda import gpu
+
+INTERRUPTED = 130
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(argv)
+    try:
+        return _run(options)
+    except KeyboardInterrupt:
+        return INTERRUPTED
+
+
+def _run(options: argparse.Namespace) -> int:
+    from pullback.cli import demo, doctor, images
+
+    try:
+        device = devices.find(options.device or ("cuda" if gpu.count() else "cpu"))
+        data = images.find(options.data) if options.command == "demo" else None
+    except (ValueError, OSError) as error:
+        print(f"pullback {options.command}: {error}", file=sys.stderr)
+        return 2
+    if data is None:
+        return 0 if doctor.run(device) else 1
+    demo.run(data, device, options.epochs)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("pullback", description="Tensors and their derivatives.")
+    parser.add_argument("--version", action="version", version=f"pullback {pb.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    demo = commands.add_parser("demo", help="train a convolutional network on real images")
+    demo.add_argument(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="a folder of the four MNIST-format files (default: Debian's dataset-fashion-mnist "
+        "if it is installed, else the UCI digits in this package)",
+    )
+    demo.add_argument(
+        "--epochs", type=_positive, metavar="N", help="default: 3, or more for a small set"
+    )
+    doctor = commands.add_parser("doctor", help="list devices, and check every op on one")
+    for command in demo, doctor:
+        command.add_argument(
+            "--device",
+            metavar="D",
+            help="cpu, cuda, cuda:1 or cuda-sim (default: cuda if there is a GPU, else cpu)",
+        )
+    return parser
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)

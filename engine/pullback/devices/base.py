@@ -60,7 +60,7 @@ class Device(str, ABC):
         """A 0-d array that is not 0 after an error on the device, if there may have been one."""
         return None
 
-    def synchronize(self) -> None:  # noqa: B027 (a device that runs at once has nothing to wait for)
+    def synchronize(self) -> None:
         """Waits until all work on this device is done."""
 
     def contiguous(self, array: Array) -> Array:

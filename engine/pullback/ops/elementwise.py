@@ -12,11 +12,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
+
 from pullback.core import convert, dtypes
 from pullback.core.dtypes import Dtype
 from pullback.core.interpreter import NO_PARAMS, Params, as_tuple, top
 from pullback.core.kernel import Kernel, Launcher
 from pullback.core.op import Function, Op, Samples
+from pullback.core.sample import Sample
 from pullback.core.spec import Spec, broadcast
 from pullback.core.tensor import Tensor
 from pullback.devices import Device
@@ -154,9 +157,19 @@ def elementwise(
         slopes: The derivative by each input in turn: a number, or a function that names the
             parameters of `formula` that it needs, and `out` for the result. If it also names `dy`,
             it gives the slope times `dy`. Without slopes, the formula is differentiated op by op.
-        samples: As for `Op`.
+        samples: As for `Op`. By default, random numbers from -2 to 2, or from 0 to 1 if the
+            formula is not finite on those.
     """
-    return Elementwise(name, formula, slopes, samples=samples)
+
+    def default_samples(rng: Any) -> list[Sample]:
+        for low, high in (-2, 2), (0.1, 0.9):
+            inputs = rng.uniform(low, high, (len(op._names), 3, 37))
+            if all(np.isfinite(y.numpy()).all() for y in as_tuple(op(*inputs))):
+                break
+        return [Sample(*inputs)]
+
+    op = Elementwise(name, formula, slopes, samples=samples or default_samples)
+    return op
 
 
 class _Slope:

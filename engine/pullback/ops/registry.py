@@ -1,5 +1,6 @@
 """The list of built-in ops, which the tests and `doctor` go through, and their tuned kernels."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -16,6 +17,14 @@ def builtin(op: AnyOp) -> AnyOp:
     assert op.name not in BUILTIN, op.name
     BUILTIN[op.name], op._trusted = op, True
     return op
+
+
+def builtin_ops() -> dict[str, Op]:
+    """Every built-in op, with those of the packages that load on first use."""
+    package = importlib.import_module("pullback")
+    for name in package.__all__:
+        getattr(package, name)
+    return dict(BUILTIN)
 
 
 def tuned(

@@ -21,7 +21,7 @@ def _rule(tensors: int, *numbers: float) -> Callable[[Function], Elementwise]:
 
     def samples(rng: Any) -> list[Sample]:
         small, large = (rng.uniform(0.5, 2, (tensors, size)) for size in (5, 70001))
-        return [Sample(*small, *numbers).values_only(), Sample(*large, *numbers).values_only()]
+        return [Sample(*small, *numbers), Sample(*large, *numbers).values_only()]
 
     return lambda formula: builtin(Elementwise(formula.__name__, formula, samples=samples))
 

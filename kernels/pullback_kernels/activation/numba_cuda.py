@@ -6,8 +6,6 @@ Both only stream memory, so a grid that just fills the card strides over the ele
 import functools
 from typing import Any
 
-import numpy as np
-
 from pullback_kernels.runtime.arrays import Array
 from pullback_kernels.runtime.cuda import launch_numba, multiprocessors
 
@@ -16,14 +14,14 @@ BLOCKS_PER_MULTIPROCESSOR = 8
 LEAST_PER_THREAD = 4
 
 
-def leaky_relu(x: Array, alpha: np.floating[Any], y: Array) -> None:
+def leaky_relu(x: Array, alpha: Array, y: Array) -> None:
     forward, _ = kernels()
-    launch_numba(forward, _blocks(x), THREADS, x.ravel(), x.dtype.type(alpha), y.ravel())
+    launch_numba(forward, _blocks(x), THREADS, x.ravel(), x.dtype.type(alpha.item()), y.ravel())
 
 
-def leaky_relu_bp(x: Array, dy: Array, alpha: np.floating[Any], dx: Array) -> None:
+def leaky_relu_bp(x: Array, dy: Array, alpha: Array, dx: Array) -> None:
     _, backward = kernels()
-    alpha = x.dtype.type(alpha)
+    alpha = x.dtype.type(alpha.item())
     launch_numba(backward, _blocks(x), THREADS, x.ravel(), dy.ravel(), alpha, dx.ravel())
 
 

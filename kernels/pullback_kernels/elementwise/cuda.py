@@ -23,9 +23,16 @@ PACK_BYTES = 16
 
 _C_TYPES = {
     "b1": "bool",
-    "i1": "signed char", "i2": "short", "i4": "int", "i8": "long long",
-    "u1": "unsigned char", "u2": "unsigned short", "u4": "unsigned", "u8": "unsigned long long",
-    "f4": "float", "f8": "double",
+    "i1": "signed char",
+    "i2": "short",
+    "i4": "int",
+    "i8": "long long",
+    "u1": "unsigned char",
+    "u2": "unsigned short",
+    "u4": "unsigned",
+    "u8": "unsigned long long",
+    "f4": "float",
+    "f8": "double",
 }
 
 _TEMPLATE = """\

@@ -29,11 +29,16 @@ def cached(name: str, key: str, build: Callable[[], bytes]) -> bytes:
         digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
         if hashlib.sha256(content).digest() == digest:
             return content
-    for listener in _listeners:
-        listener(name)
+    announce(name)
     content = build()
     _store(path, hashlib.sha256(content).digest() + content)
     return content
+
+
+def announce(name: str) -> None:
+    """Tells the listeners that the kernel of this name is about to be compiled."""
+    for listener in _listeners:
+        listener(name)
 
 
 def _store(path: Path, content: bytes) -> None:

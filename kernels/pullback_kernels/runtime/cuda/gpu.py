@@ -6,6 +6,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any
 
+from pullback_kernels.runtime import cache
 from pullback_kernels.runtime.cuda.backend import Dim3, Launcher, Program
 from pullback_kernels.runtime.cuda.errors import CompileError, Unavailable
 
@@ -92,6 +93,7 @@ def current_stream() -> int:
 def build(program: Program) -> Launcher:
     cupy = load()
     # CuPy compiles it for each card on first use, and keeps the result on disk.
+    cache.announce(program.name)
     kernel = cupy.RawKernel(program.code, program.name, options=COMPILER_OPTIONS)
 
     def launch(card: int, grid: Dim3, block: Dim3, shared_bytes: int, args: Sequence[Any]) -> None:

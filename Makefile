@@ -1,0 +1,44 @@
+# Each target makes the virtual environment that it needs. `make demo ARGS="--epochs 1"` passes flags.
+PYTHON ?= python3
+
+# The CuPy that fits NVIDIA's driver, if there is one.
+CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*/\1/p')
+GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
+comma := ,
+
+demo_EXTRAS := $(GPU_EXTRA)
+test_EXTRAS := test$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
+dev_EXTRAS := $(test_EXTRAS),peers,lint,nvrtc,numba-cuda
+# With no GPU, CuPy is still what the simulator is compared with.
+dev_PACKAGES := $(if $(GPU_EXTRA),,cupy-cuda13x)
+
+# `ci/run` tests in the environment that also has PyTorch, NVRTC and CuPy.
+ENV ?= test
+PYTEST = .venv-$(ENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
+
+.PHONY: demo test test-full lint bench clean
+.PRECIOUS: .venv-%/installed
+
+demo: .venv-demo/installed
+	.venv-demo/bin/pullback demo $(ARGS)
+
+test: .venv-$(ENV)/installed
+	$(PYTEST) $(ARGS)
+
+test-full: .venv-$(ENV)/installed
+	$(PYTEST) --full $(ARGS)
+
+lint: .venv-dev/installed
+	PATH="$(CURDIR)/.venv-dev/bin:$$PATH" ci/lint
+
+bench: .venv-dev/installed
+	for name in kernels step overhead; do .venv-dev/bin/python -m bench.$$name $(ARGS) || exit; done
+
+clean:
+	rm -rf .venv-* build dist reports
+
+.venv-%/installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Pullback needs Python 3.11 or later: run make PYTHON=python3.11")'
+	$(PYTHON) -m venv .venv-$*
+	.venv-$*/bin/python -m pip install --quiet --editable ".$(if $($*_EXTRAS),[$($*_EXTRAS)])" $($*_PACKAGES)
+	touch $@

@@ -1,0 +1,25 @@
+"""Where in the user's program a call came from."""
+
+import inspect
+import linecache
+from collections.abc import Iterator
+from types import FrameType
+
+_OURS = ("pullback", "pullback_kernels", "contextlib", "functools", "numpy")
+
+
+def frames() -> Iterator[FrameType]:
+    """The call stack, innermost first."""
+    frame = inspect.currentframe()
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def users_line() -> str:
+    """The innermost line that is not Pullback's, as `file:number: code`."""
+    for frame in frames():
+        if frame.f_globals.get("__name__", "").partition(".")[0] not in _OURS:
+            file, number = frame.f_code.co_filename, frame.f_lineno
+            return f"{file}:{number}: {linecache.getline(file, number).strip()}".rstrip(": ")
+    return "an unknown line"

@@ -1,0 +1,61 @@
+"""What it means for two results to agree."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback.core import dtypes
+from pullback.core.dtypes import KINDS, Dtype
+
+Array = NDArray[Any]
+
+# Results may differ by this many roundings of their own size, or of a typical element's size.
+# The second allows for sums that cancel.
+ROUNDINGS = 64
+
+
+def epsilon(dtype: Dtype) -> float:
+    return float(np.finfo(dtype).eps)
+
+
+def first_place(mask: Array) -> tuple[int, ...]:
+    return tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))
+
+
+def assert_close(
+    what: str, found: Sequence[Array], expected: Sequence[Array], precision: Dtype | None = None
+) -> None:
+    """Floats agree to rounding, in `precision` if that is coarser. All else agrees exactly."""
+    for number, (got, wanted) in enumerate(zip(found, expected, strict=True)):
+        if got.shape != wanted.shape:
+            raise AssertionError(
+                f"{what}: output {number} has shape {got.shape}, not {wanted.shape}"
+            )
+        with np.errstate(all="ignore"):
+            wrong = _differences(got, wanted.astype(got.dtype), precision)
+        if wrong.any():
+            at = first_place(wrong)
+            raise AssertionError(
+                f"{what}: output {number} at {list(at)} is {got[at]}, but should be {wanted[at]} "
+                f"({wrong.sum()} of {wrong.size} elements differ)"
+            )
+
+
+def _differences(got: Array, wanted: Array, precision: Dtype | None) -> Array:
+    if not dtypes.is_inexact(got.dtype):
+        return np.asarray(got != wanted)
+    eps = max(epsilon(dtype) for dtype in (got.dtype, precision or got.dtype))
+    wide = "c16" if KINDS[got.dtype] == "c" else "f8"
+    got, wanted = got.astype(wide), wanted.astype(wide)
+    sizes = np.abs(wanted[np.isfinite(wanted) & (wanted != 0)])
+    typical = np.median(sizes) if sizes.size else 0
+    allowed = min(ROUNDINGS * eps, 8 * eps + 1e-3) * (np.abs(wanted) + typical)
+    close = np.isfinite(wanted) & (np.abs(got - wanted) <= allowed)
+    return np.asarray(~(close | (got == wanted) | (np.isnan(got) & np.isnan(wanted))))
+
+
+def differing_bits(a: Array, b: Array) -> Array:
+    bytes_of = (np.ascontiguousarray(x).view("u1").reshape(*a.shape, a.itemsize) for x in (a, b))
+    return np.asarray(np.not_equal(*bytes_of).any(axis=-1))

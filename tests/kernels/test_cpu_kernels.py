@@ -1,0 +1,144 @@
+"""The tuned CPU kernels against float64, at random sizes that span tiles and tasks."""
+
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn
+from pullback.testing.compare import assert_close
+from pullback_kernels.matmul import cpu_tile
+from pullback_kernels.runtime.cpu import host, native
+
+DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
+
+
+def agree(f, arrays, dtype, seed=0):
+    """Values and gradients."""
+    arrays, results = [x.astype(dtype) for x in arrays], []
+    for which, precision in ("tuned", dtype), ("reference", "float64"):
+        with pb.kernels(which):
+            y, pull = pb.vjp(f, *(x.astype(precision) for x in arrays))
+            dy = np.random.default_rng(seed).normal(size=y.shape).astype(dtype)
+            results.append([each.numpy() for each in (y, *pull(dy))])
+    assert_close("tuned against the reference", *results)
+
+
+@DTYPES
+@pytest.mark.parametrize("seed", range(12))
+def test_conv2d(dtype, seed):
+    rng = np.random.default_rng(seed)
+    size, stride, dilation = (rng.integers(1, top, 2).tolist() for top in (5, 4, 3))
+    padding, groups = rng.integers(0, 5, (2, 2)).tolist(), int(rng.choice([1, 1, 2, 3]))
+    inputs, outputs = rng.choice([1, 3, 17, 37, 67, 149], 2)
+    image = rng.integers(1, 6), *rng.integers(7, 20, 2), groups * inputs
+    shapes = image, (*size, inputs, groups * outputs), groups * outputs
+    arrays = [rng.normal(size=shape) for shape in shapes]
+    agree(lambda *args: nn.conv2d(*args, stride, padding, dilation, groups), arrays, dtype)
+
+
+@DTYPES
+@pytest.mark.parametrize(
+    "shapes",
+    [
+        [(131, 1301), (1301, 331)],
+        [(9001, 19), (19, 23)],
+        [(5, 700), (700, 128)],
+        [(1, 333), (333, 1)],
+        [(3, 1, 37, 41), (5, 41, 67)],
+        [(301, 3, 5), (301, 5, 2)],
+    ],
+)
+def test_matmul(dtype, shapes):
+    arrays = [np.random.default_rng(i).normal(size=shape) for i, shape in enumerate(shapes)]
+    agree(pb.matmul, arrays, dtype)
+    agree(lambda a, b: b[..., ::-1, :].mT @ a[..., ::-1].mT, arrays, dtype)
+
+
+@DTYPES
+@pytest.mark.parametrize("name", ["sum", "max", "min"])
+@pytest.mark.parametrize("axis", [None, 0, 1, 2, (0, 1), (0, 2)])
+def test_reductions(dtype, name, axis):
+    for shape in (301, 7, 53), (3, 5, 4099), (40_001, 1, 3):
+        agree(
+            lambda x: getattr(pb, name)(x, axis),
+            [np.random.default_rng(0).normal(size=shape)],
+            dtype,
+        )
+
+
+@DTYPES
+def test_pooling_losses_and_broadcasts(dtype):
+    rng = np.random.default_rng(0)
+    agree(
+        lambda x: nn.max_pool2d(x, (3, 2), (2, 3), "same"),
+        [rng.normal(size=(5, 23, 19, 37))],
+        dtype,
+    )
+    labels = rng.integers(0, 211, 307)
+    agree(lambda x: nn.cross_entropy(x, labels), [4 * rng.normal(size=(307, 211))], dtype)
+    shapes = (37, 1, 53), (61, 1), (53, 61, 37)
+    agree(lambda a, b, c: nn.leaky_relu(a * b) - c.T, [rng.normal(size=s) for s in shapes], dtype)
+
+
+@DTYPES
+@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos"])
+def test_vector_math_is_good_to_three_units_in_the_last_place(dtype, name):
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    sizes = np.exp2(rng.uniform(info.minexp - 10, info.maxexp - 1, 50_000))
+    edges = rng.uniform(-1.2, 1.01, 50_000) * np.log(float(info.max))
+    x = np.concatenate([sizes, -sizes, edges, rng.normal(size=50_000)]).astype(dtype)
+    with pb.kernels("tuned"), np.errstate(all="ignore"):
+        found, exact = getattr(pb, name)(x).numpy(), getattr(np, name)(x.astype(np.longdouble))
+        rounded = exact.astype(dtype)
+        finite = np.isfinite(rounded)
+        assert np.max(np.abs(found - exact)[finite] / np.spacing(np.abs(rounded[finite]))) <= 3
+    np.testing.assert_array_equal(found[~finite], rounded[~finite])
+
+
+@pytest.mark.parametrize(
+    ("isa", "threads"),
+    [
+        ("avx2", 5),
+        pytest.param("avx512", 1, marks=pytest.mark.sampled(99)),
+        pytest.param("neon", 64, marks=pytest.mark.sampled(99)),
+    ],
+)
+def test_other_vector_widths_and_thread_counts(isa, threads):
+    env = os.environ | {"PULLBACK_ISA": isa, "PULLBACK_NUM_THREADS": str(threads)}
+    chosen = "float32 and (conv2d or matmul or pooling or sum)"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        __file__,
+        "-k",
+        chosen,
+    ]
+    done = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stdout[-3000:]
+
+
+@pytest.mark.parametrize(
+    ("isa", "target", "instruction"),
+    [
+        ("avx512", ("x86_64-unknown-linux-gnu", "skylake-avx512"), r"vfmadd\w+\s+%zmm"),
+        ("avx2", ("x86_64-unknown-linux-gnu", "haswell"), r"vfmadd\w+\s+%ymm"),
+        ("neon", ("aarch64-unknown-linux-gnu", "neoverse-n1"), r"fmla\s+v\d+\.4s"),
+    ],
+)
+def test_the_tile_compiles_for_each_processor(monkeypatch, isa, target, instruction):
+    monkeypatch.setattr(host, "instruction_set", lambda: host.INSTRUCTION_SETS[isa])
+    monkeypatch.setattr(native, "load", lambda name, key, build: build())
+    vectors = cpu_tile.widest()
+    module = cpu_tile.tile.__wrapped__(pb.float32, cpu_tile.tallest(vectors), vectors, False)
+    machine = native.target_machine(*target, "")
+    assert native.object_code(module, machine)
+    assert len(re.findall(instruction, machine.emit_assembly(module))) >= 12
