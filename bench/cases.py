@@ -170,7 +170,7 @@ def _update(name: str, arrays_moved: int) -> Case:
 
     def peer(torch: Any, w: Any, gradient: Any) -> Run:
         w.grad = gradient
-        return getattr(torch.optim, name)([w], 0.1, fused=True).step  # type: ignore[no-any-return]
+        return getattr(torch.optim, name)([w], 0.1, fused=True).step
 
     return Case(f"{name} 16M", _normal((LARGE,), (LARGE,)), ours, peer, 4 * arrays_moved * LARGE)
 

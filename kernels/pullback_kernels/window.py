@@ -14,6 +14,10 @@ class Window(NamedTuple):
     padding: tuple[Pair, Pair]
     dilation: Pair = (1, 1)
 
+    def along(self, axis: int) -> tuple[int, int, int, int]:
+        """The size, stride, padding in front, and dilation."""
+        return self.size[axis], self.stride[axis], self.padding[axis][0], self.dilation[axis]
+
     def reach(self, axis: int) -> int:
         """How many pixels one window spans, gaps included."""
         return (self.size[axis] - 1) * self.dilation[axis] + 1

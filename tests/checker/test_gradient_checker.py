@@ -50,8 +50,8 @@ def chain(middle, side, dtype):
 def test_a_planted_fault_is_found_and_named(device, fault, dtype, kind):
     f, x = chain(faulty(FAULTS[fault], kind), 4, dtype)
     pattern = (
-        r"(?s)derivative of output 0 at \[\d, \d\] by input 0 at \[\d, \d\].* by the backward rule, "
-        r"but .* by finite differences.*at fault is planted, at .*test_gradient_checker.py"
+        r"(?s)derivative of output 0 at \[\d, \d\] by input 0 at \[\d, \d\].* by the backward "
+        r"rule, but .* by finite differences.*at fault is planted, at .*test_gradient_checker.py"
     )
     with pytest.raises(AssertionError, match=pattern):
         pb.check_gradients(f, x)

@@ -85,7 +85,11 @@ def _own_tensors(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
         is_data = isinstance(x, float | complex | list | np.generic) or hasattr(x, "shape")
         return convert.asarray(x, beside=beside, name=name) if is_data else x
 
-    return tree.map_leaves(one, args, is_leaf=is_list_of_numbers)  # type: ignore[no-any-return]
+    return tree.map_leaves(one, args, is_leaf=is_list_of_numbers)
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, Tensor) and x._spec.inexact
 
 
 def _with_tensors(args: Any, tensors: Sequence[Tensor]) -> Any:
@@ -145,13 +149,13 @@ class _Backward:
 
     def _flat(self, results: Any) -> list[Any]:
         args = self.args
-        holders = [any(isinstance(x, Tensor) for x in tree.leaves(arg)) for arg in args]
+        holders = [any(map(_is_float, tree.leaves(arg))) for arg in args]
         if not isinstance(results, tuple | list):
             results = (results,)
         elif len(args) == 1 and isinstance(args[0], tuple | list):
             wrapped = len(results) == 1 and isinstance(results[0], tuple | list)
             results = results if wrapped else (results,)
-        if len(results) == sum(holders):  # arguments that are not tensors may be left out
+        if len(results) == sum(holders):  # arguments that hold no floats may be left out
             remaining = iter(results)
             results = [next(remaining) if holds else None for holds in holders]
         if len(results) != len(args):

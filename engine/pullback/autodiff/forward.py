@@ -61,8 +61,8 @@ class Forward(Level):
                 return [g if g is None else self.unwrapped(g) for g in rule.pull(dys, wanted)]
 
         with on_top(self.below):
-            primals = ([self.unwrapped(x) for x in each] for each in (values, inputs))
-            outputs = self.below.attach(*primals, Rule(rule.name, pull))  # type: ignore[call-arg]
+            primals, sources = ([self.unwrapped(x) for x in each] for each in (values, inputs))
+            outputs = self.below.attach(primals, sources, Rule(rule.name, pull))
             push = functools.partial(_transposed, pull, outputs)
             return self._carry(rule.name, outputs, [self.own(x) for x in inputs], push)
 
@@ -138,10 +138,11 @@ def _transposed(
     recorder.followed.update(dy._id for dy in dys if dy is not None)
     with recorder:
         copies = tuple(dy if dy is None else dy._alias() for dy in dys)
-        gradients = pull(copies, [t is not None for t in tangents])
+        pulled = pull(copies, [t is not None for t in tangents])
+        gradients = [g if g is None else g._tensor() for g in pulled]
     seeds = [(g._id, t) for g, t in zip(gradients, tangents, strict=True) if t is not None]
     found = recorder.pull(seeds, (dy._id for dy in dys if dy is not None), keep=False)
-    return [None if dy is None else found.get(dy._id) for dy in dys]
+    return [found[dy._id]._tensor() if dy is not None and dy._id in found else None for dy in dys]
 
 
 def _fitted(what: str, tangent: Any, like: Tensor) -> Tensor:
@@ -151,7 +152,7 @@ def _fitted(what: str, tangent: Any, like: Tensor) -> Tensor:
     convert.one_device(what, (like, tensor))
     if tensor.shape != like.shape:
         raise ShapeError(f"{what}: a tangent has shape {tensor.shape}, but its value {like.shape}")
-    return tensor.astype(like.dtype)  # type: ignore[no-any-return]
+    return tensor.astype(like.dtype)
 
 
 def jvp(f: Callable[..., Any], xs: Sequence[Any], vs: Sequence[Any]) -> tuple[Any, Any]:

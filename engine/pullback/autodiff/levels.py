@@ -33,7 +33,7 @@ class Level(Interpreter):
 
     def unwrapped(self, x: Tensor) -> Tensor:
         wrapper = self.own(x)
-        return x if wrapper is None else wrapper.inner  # type: ignore[no-any-return]
+        return x if wrapper is None else wrapper.inner
 
     def resumed(self) -> Self:
         """This level again, for a backward rule that holds its values and runs after it ended."""

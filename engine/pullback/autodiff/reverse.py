@@ -45,7 +45,7 @@ def as_arguments(name: str, args: Sequence[Any]) -> tuple[Any, ...]:
             )
         return x._holding(x._data) if top() is BOTTOM else x._fresh()
 
-    return tree.map_leaves(fresh, as_tensors(name, tuple(args)))  # type: ignore[no-any-return]
+    return tree.map_leaves(fresh, as_tensors(name, tuple(args)))
 
 
 class Recording:
@@ -61,8 +61,8 @@ class Recording:
             result = f(*tree.map_leaves(Tensor._alias, self.args))
             if has_aux and not (isinstance(result, tuple | list) and len(result) == 2):
                 raise TypeError(f"{name}: with has_aux, the function must return (value, aux)")
-            result, self.aux = result if has_aux else (result, None)
-            self.value = as_tensors(f"{name}: the function's result", result)
+            self.aux = result[1] if has_aux else None
+            self.value = as_tensors(f"{name}: the result", result[0] if has_aux else result)
         self.outputs = [y._alias() for y in tree.leaves(self.value)]
 
     def pull(self, dy: Any = None, *, keep: bool) -> tuple[Any, ...]:
@@ -77,7 +77,7 @@ class Recording:
         ]
         found = self.recorder.pull(seeds, (x._id for x in self.sources), keep=keep)
         gradients = (gradient_or_zeros(found.get(x._id), x) for x in self.sources)
-        return tree.rebuild(self.args, gradients)  # type: ignore[no-any-return]
+        return tree.rebuild(self.args, gradients)
 
 
 def vjp(f: Function, *xs: Any) -> tuple[Any, Callable[[Any], tuple[Any, ...]]]:
@@ -106,7 +106,7 @@ def chosen_arguments(
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Like `grad`, but the new function gives `(value, gradient)`, or `((value, aux), gradient)`."""
+    """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)`."""
     return _differentiated("value_and_grad", f, argnums, has_aux)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
@@ -14,11 +15,13 @@ from pullback.core.interpreter import (
     dropped_gradient,
 )
 from pullback.core.op import Op
+from pullback.core.sparse import SparseRows
 from pullback.core.tensor import Operand, Tensor, new_id
 from pullback.core.variable import Variable
 from pullback.errors import DerivativeError, DtypeError, ShapeError
 from pullback.ops.arithmetic import add
 from pullback.ops.creation import filled_view, zeros
+from pullback.ops.shape import concat
 
 # No tensor that a tape follows has this id.
 UNFOLLOWED = 0
@@ -109,7 +112,8 @@ class Recorder(Interpreter):
             gradients[id_] = add(gradients[id_], seed) if id_ in gradients else seed
 
         def take(id_: int) -> Tensor | None:
-            return gradients.get(id_) if id_ in sources else gradients.pop(id_, None)
+            found = gradients.get(id_) if id_ in sources else gradients.pop(id_, None)
+            return found._tensor() if type(found) is SparseRows else found
 
         while path:
             # Each entry is dropped as it is used, and its saved tensors with it.
@@ -121,8 +125,15 @@ class Recorder(Interpreter):
             for i, found in enumerate(op._pull(dy, inputs, out, params, wanted)):
                 if found is not None:
                     id_ = input_ids[i]
-                    gradients[id_] = add(gradients[id_], found) if id_ in gradients else found
+                    gradients[id_] = _sum(gradients[id_], found) if id_ in gradients else found
         return gradients
+
+
+def _sum(a: Tensor, b: Tensor) -> Tensor:
+    if type(a) is SparseRows and type(b) is SparseRows and a.parts and b.parts:
+        rows, values = map(concat, zip(a.parts, b.parts, strict=True))
+        return SparseRows(rows, values, a._spec)
+    return add(a, b)
 
 
 def _recipe(op: Op, followed: list[bool]) -> tuple[list[bool], list[bool], bool] | None:
@@ -159,7 +170,7 @@ def seed_for(name: str, y: Tensor, seed: Any) -> Tensor:
 def gradient_or_zeros(gradient: Tensor | None, like: Operand) -> Tensor:
     if gradient is None:
         return zeros(like.shape, like.dtype, device=like.device)
-    return gradient._alias()
+    return gradient._tensor()._alias()
 
 
 class _VariableRecorder(Recorder):
@@ -234,7 +245,8 @@ class Tape:
         results = []
         for source, each in zip(leaves, ids, strict=True):
             parts = [found[id_] for id_ in each if id_ in found]
-            results.append(gradient_or_zeros(sum(parts[1:], parts[0]) if parts else None, source))
+            total = functools.reduce(_sum, parts) if parts else gradient_or_zeros(None, source)
+            results.append(total._alias())
         return tree.rebuild(sources, results)
 
     def _require_unspent(self) -> None:

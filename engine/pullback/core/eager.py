@@ -26,6 +26,7 @@ from pullback.core.interpreter import (
     escaped,
 )
 from pullback.core.kernel import Launcher
+from pullback.core.live import Setting
 from pullback.core.op import Op
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor, new_id
@@ -155,6 +156,12 @@ class Eager(Interpreter):
             plan.fill([x._data for x in tensors], outputs, NO_PARAMS)
         for target, data in zip(targets, outputs, strict=True):
             target._value = target._value._holding(data)
+
+    def read_setting(self, setting: Setting[Any], owner: Any) -> Any:
+        return setting.stored(owner)
+
+    def write_setting(self, setting: Setting[Any], owner: Any, value: Any) -> None:
+        vars(owner)[setting.name] = value
 
     def concrete(self, tensor: Tensor, use: str | None) -> Tensor:
         if isinstance(tensor._data, Tracer):

@@ -23,7 +23,7 @@ def checked_gradients(
     for i, like in enumerate(inputs):
         if wanted[i]:
             gradient, spec = results[i], like._spec if isinstance(like, Tensor) else like
-            fits = type(gradient) is Tensor and gradient._spec is spec
+            fits = isinstance(gradient, Tensor) and gradient._spec is spec
             gradients[i] = gradient if fits else _converted(name, i, gradient, spec, dy)
     return gradients
 
@@ -42,4 +42,4 @@ def _converted(name: str, position: int, gradient: Any, spec: Spec, dy: Any) -> 
             f"{name}: its backward gave the shape {gradient.shape} for input {position}, "
             f"which has the shape {spec.shape}"
         )
-    return gradient.astype(spec.dtype, copy=False)  # type: ignore[no-any-return]
+    return gradient.astype(spec.dtype, copy=False)

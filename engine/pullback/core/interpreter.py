@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self
 from pullback.errors import DerivativeError, NoValueError
 
 if TYPE_CHECKING:
+    from pullback.core.live import Setting
     from pullback.core.op import Op
     from pullback.core.tensor import Tensor
     from pullback.core.variable import Variable
@@ -64,11 +65,20 @@ class Interpreter:
     def update(
         self, targets: Sequence[Variable], op: Op, inputs: Sequence[Tensor | Variable]
     ) -> None:
-        """Writes an elementwise op's outputs to variables, in place where that is safe."""
+        """Writes an op's outputs to variables, in place where that is safe.
+
+        So its kernel must allow each output to be the very array of that variable's input.
+        """
         with on_top(self):
             outputs = self.apply(op, [x._tensor() for x in inputs], NO_PARAMS)
             for target, value in zip(targets, as_tuple(outputs), strict=True):
                 self.write(target, value)
+
+    def read_setting(self, setting: Setting[Any], owner: Any) -> Any:
+        return self.below.read_setting(setting, owner)
+
+    def write_setting(self, setting: Setting[Any], owner: Any, value: Any) -> None:
+        self.below.write_setting(setting, owner, value)
 
     def concrete(self, tensor: Tensor, use: str | None) -> Tensor:
         """The tensor with real data. `use` names a conversion that must not drop a gradient."""

@@ -48,6 +48,6 @@ class Kernel:
     def _bind(self, specs: Sequence[Spec], params: Params) -> Launcher | None:
         """What to call for these inputs, or None if it turns out that there is nothing."""
         if not isinstance(self.function, str):
-            return self.function  # type: ignore[no-any-return]
+            return self.function
         module, name = self.function.split(":")
-        return getattr(importlib.import_module(module), name)  # type: ignore[no-any-return]
+        return getattr(importlib.import_module(module), name)

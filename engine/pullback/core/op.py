@@ -124,7 +124,7 @@ class Op:
             raise
         result = tuple(result) if isinstance(result, list) else result
         if all(isinstance(s, Spec) for s in (result if isinstance(result, tuple) else [result])):
-            return result  # type: ignore[no-any-return]
+            return result
         raise TypeError(f"{self.name}: the shape rule must give a Spec or several, not {result!r}")
 
     @functools.cached_property

@@ -69,7 +69,9 @@ class Spec:
 def as_ints(value: Any, what: str) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
     try:
-        items = value if isinstance(value, Iterable) and getattr(value, "ndim", 1) else (value,)
+        items = (
+            value if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0 else (value,)
+        )
         return tuple(map(operator.index, items))
     except TypeError:
         raise TypeError(f"{what} must be an integer or a sequence of them, not {value!r}") from None

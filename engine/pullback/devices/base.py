@@ -51,7 +51,7 @@ class Device(str, ABC):
 
     def launcher(self, kernel: Any, inputs: int) -> Callable[..., None]:
         """A function `(*inputs, *outputs, **params)` that runs a kernel here."""
-        return kernel  # type: ignore[no-any-return]
+        return kernel
 
     def can_run_kernels(self) -> bool:
         return True

@@ -28,7 +28,7 @@ class _Cuda(Device):
     def to_host(self, array: Array) -> NDArray[Any]:
         with self.active():
             faults.raise_pending(array)
-            return array.get()  # type: ignore[no-any-return]
+            return array.get()
 
     def contiguous(self, array: Array) -> Array:
         if array.flags.c_contiguous:
@@ -59,12 +59,12 @@ class Gpu(_Cuda):
             self.xp = cuda.gpu.load()
         except cuda.Unavailable as error:
             raise DeviceError(str(error)) from error
-        self.index = int(name[5:] or 0)
-        if self.index >= cuda.gpu.count():
+        self.card = int(name[5:] or 0)
+        if self.card >= cuda.gpu.count():
             raise DeviceError(f"there is no {name}: this machine has {cuda.gpu.count()} cards")
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, str) and str(other) in (str(self), f"cuda:{self.index}")
+        return isinstance(other, str) and str(other) in (str(self), f"cuda:{self.card}")
 
     def __ne__(self, other: object) -> bool:
         return not self == other
@@ -72,17 +72,17 @@ class Gpu(_Cuda):
     __hash__ = str.__hash__
 
     def describe(self) -> str:
-        return cuda.gpu.describe(self.index)
+        return cuda.gpu.describe(self.card)
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
-        return cuda.gpu.using(self.index)
+        return cuda.gpu.using(self.card)
 
     def owns(self, root: Array) -> bool:
         # Memory that another library lent is of another class.
         return root.base is None and type(root.data.mem).__name__ in ("PooledMemory", "Memory")
 
     def synchronize(self) -> None:
-        self.xp.cuda.Device(self.index).synchronize()
+        self.xp.cuda.Device(self.card).synchronize()
 
 
 class Simulator(_Cuda):

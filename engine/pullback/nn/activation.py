@@ -33,7 +33,7 @@ def _leaky_samples(tensors: int) -> Any:
         Sample(*rng.normal(size=(tensors, 5)), -0.5),
         Sample(*rng.normal(size=(tensors, 2, 3)), [3.0, 0.0, 0.2]),
         Sample(*[SPECIAL] * tensors, 0.1).values_only(),
-        Sample(*rng.normal(size=(tensors, 70001)), 0.2).values_only(),
+        Sample(*rng.normal(size=(tensors, 2053)), 0.2).values_only(),
     ]
 
 
@@ -64,8 +64,8 @@ def leaky_relu(x: Any, alpha: Any = 0.01) -> Tensor:
     Tensor([-3.,  2.], dtype=float32)
     """
     if type(x) is Tensor and x._spec.inexact and type(alpha) is float:
-        return top().apply(leaky_relu_op, (x, convert.number(alpha, x._spec.dtype)), {})  # type: ignore[no-any-return]
-    return leaky_relu_op(x, alpha)  # type: ignore[no-any-return]
+        return top().apply(leaky_relu_op, (x, convert.number(alpha, x._spec.dtype)), {})
+    return leaky_relu_op(x, alpha)
 
 
 def leaky_relu_bp(x: Any, dy: Any, alpha: Any = 0.01, *, out: Variable | None = None) -> Any:

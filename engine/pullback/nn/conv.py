@@ -179,4 +179,4 @@ def conv2d(
     if w.ndim != 4:
         raise ShapeError(f"conv2d: w must be (height, width, inputs, outputs), not {w.shape}")
     window = as_window("conv2d", x.shape, w.shape[:2], stride, padding, dilation)
-    return conv2d_op(x, w, *bias, window=window, groups=operator.index(groups))  # type: ignore[no-any-return]
+    return conv2d_op(x, w, *bias, window=window, groups=operator.index(groups))

@@ -94,4 +94,4 @@ def cross_entropy(logits: Any, labels: Any) -> Tensor:
     Tensor(0.6931472, dtype=float32)
     """
     logits, labels = convert.with_indices("cross_entropy", logits, labels)
-    return cross_entropy_op(logits, labels).mean()  # type: ignore[no-any-return]
+    return cross_entropy_op(logits, labels).mean()

@@ -126,7 +126,7 @@ def max_pool2d_with_argmax(
     """The maxima, and where each is in its image, as the flat index `(h * W + w) * C + c`."""
     x = convert.tensor("max_pool2d", x)
     window = as_window("max_pool2d", x.shape, size, size if stride is None else stride, padding)
-    return max_pool2d_op(x, window=window)  # type: ignore[no-any-return]
+    return max_pool2d_op(x, window=window)
 
 
 def max_pool2d(x: Any, size: Any, stride: Any = None, padding: Any = 0) -> Tensor:

@@ -104,7 +104,7 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
         )
         x1, x2 = (convert.scalar("where", x, dtype) for x in (x1, x2))
     inputs = astype(condition, dtypes.bool_), x1, x2
-    return top().apply(where_op, inputs, NO_PARAMS)  # type: ignore[no-any-return]
+    return top().apply(where_op, inputs, NO_PARAMS)
 
 
 astype_op = builtin(
@@ -130,5 +130,5 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
     if device is not None:
         tensor = tensor.to_device(device)
     if dtype is not tensor._spec.dtype and (dtype := dtypes.as_dtype(dtype)) is not tensor.dtype:
-        return top().apply(astype_op, (tensor,), {"dtype": dtype})  # type: ignore[no-any-return]
+        return top().apply(astype_op, (tensor,), {"dtype": dtype})
     return tensor._alias() if copy else tensor

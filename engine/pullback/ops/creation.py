@@ -58,7 +58,7 @@ def full(
         return broadcast_to(convert.asarray(fill_value, dtype, device, name="full"), sizes)
     dtype = convert.common_dtype("full", [fill_value]) if dtype is None else dtypes.as_dtype(dtype)
     value = convert.scalar("full", fill_value, dtype)._data.tobytes()
-    return full_op(shape=sizes, dtype=dtype, value=value, device=settings.device_or_default(device))  # type: ignore[no-any-return]
+    return full_op(shape=sizes, dtype=dtype, value=value, device=settings.device_or_default(device))
 
 
 def zeros(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
@@ -125,7 +125,7 @@ def arange(
     if step == 0:
         raise ValueError("arange: the step is 0")
     exact = all(hasattr(number, "__index__") for number in (start, stop, step))
-    count = len(range(start, stop, step)) if exact else math.ceil((stop - start) / step)  # type: ignore[arg-type]
+    count = len(range(start, stop, step)) if exact else math.ceil((stop - start) / step)  # type: ignore[call-overload]
     values: Tensor = iota_op(count=max(count, 0), device=settings.device_or_default(device))
     if dtype is None:
         dtype = dtypes.int64 if exact else settings.current().default_float
@@ -161,7 +161,7 @@ def to_device(x: Any, device: str | Device, /, *, stream: Any = None) -> Tensor:
     if stream is not None:
         raise ValueError("to_device: copies run on the current stream, so `stream` must be None")
     x, target = convert.tensor("to_device", x), devices.find(device)
-    return x._alias() if x._device is target else to_device_op(x, source=x.device, device=target)  # type: ignore[no-any-return]
+    return x._alias() if x._device is target else to_device_op(x, source=x.device, device=target)
 
 
 def _unchanged(name: str, **rules: Any) -> Op:

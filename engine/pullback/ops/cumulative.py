@@ -1,4 +1,4 @@
-"""Running sums and products, and the product. No rule here divides, so zeros are no special case."""
+"""Running sums, and products. No rule here divides, so zeros are no special case."""
 
 import math
 from typing import Any

@@ -47,7 +47,7 @@ def unary(
     def function(x: Any, /) -> Tensor:
         if type(x) is not Tensor or (inexact and not x._spec.inexact):
             (x,) = convert.promoted(name, x, inexact=inexact)
-        return top().apply(op, (x,), NO_PARAMS)  # type: ignore[no-any-return]
+        return top().apply(op, (x,), NO_PARAMS)
 
     return _published(function, name, doc)
 
@@ -78,7 +78,7 @@ def binary(
         elif type(x2) is Tensor and x2._spec.inexact and (type(x1) is float or type(x1) is int):
             inputs = number(x1, x2._spec.dtype), x2
         inputs = inputs or convert.promoted(name, x1, x2, inexact=inexact, numbers=True)
-        return top().apply(op, inputs, NO_PARAMS)  # type: ignore[no-any-return]
+        return top().apply(op, inputs, NO_PARAMS)
 
     return _published(function, name, doc)
 
@@ -105,7 +105,7 @@ def _published(function: Any, name: str, doc: str) -> Any:
 
 
 def _samples(arity: int, kinds: str, domain: Domain) -> Callable[[Any], list[Sample]]:
-    shapes = [[(), ()], [(3, 37), (3, 37)], [(2, 1, 5), (3, 1)], [(0, 2), (2,)]]
+    shapes: list[Any] = [[(), ()], [(3, 37), (3, 37)], [(2, 1, 5), (3, 1)], [(0, 2), (2,)]]
 
     def samples(rng: Any) -> list[Sample]:
         found = []

@@ -5,7 +5,7 @@ from typing import Any
 from pullback.core import convert
 from pullback.core.tensor import Tensor
 from pullback.ops.arithmetic import square, strong_multiply
-from pullback.ops.define import POSITIVE, binary, unary
+from pullback.ops.define import POSITIVE, Unary, binary, unary
 
 exp = unary("exp", "e to the power of x.", lambda out: out)
 expm1 = unary("expm1", "exp(x) - 1, accurate near 0.", lambda x: exp(x))
@@ -13,7 +13,7 @@ log = unary("log", "The natural logarithm.", lambda x: 1 / x, domain=POSITIVE)
 log1p = unary("log1p", "log(1 + x), accurate near 0.", lambda x: 1 / (1 + x), domain=POSITIVE)
 sqrt = unary("sqrt", "The square root.", lambda out: 0.5 / out, domain=POSITIVE)
 sin = unary("sin", "The sine of x, in radians.", lambda x: cos(x))
-cos = unary("cos", "The cosine of x, in radians.", lambda x: -sin(x))
+cos: Unary = unary("cos", "The cosine of x, in radians.", lambda x: -sin(x))
 tanh = unary("tanh", "The hyperbolic tangent.", lambda out: 1 - out * out)
 
 _pow = binary(

@@ -74,6 +74,7 @@ def _placeholder(number: int, dtype: Dtype) -> Tensor:
 
 def trace_formula(op: Op, inputs: Sequence[Dtype], params: Params) -> Formula:
     recorder = _Recorder(len(inputs))
+    recorder.below = BOTTOM
     floats = [dtypes.real_part(dtype) for dtype in inputs if dtypes.is_inexact(dtype)]
     # So that `where(c, 0.1, 1.0)` loses nothing in a float64 formula.
     widest = max(floats, key=lambda dtype: dtype.itemsize, default=dtypes.float32)

@@ -1,6 +1,5 @@
 """Reading and adding at the places that index tensors name, along the leading axes."""
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ import numpy as np
 from pullback.core import convert, dtypes
 from pullback.core.op import Op
 from pullback.core.sample import Sample
+from pullback.core.sparse import SparseRows
 from pullback.core.spec import Shape, Spec, as_axis, broadcast
 from pullback.core.tensor import Tensor
 from pullback.errors import DtypeError, ShapeError
@@ -23,7 +23,7 @@ def _gathered_shape(shape: Shape, indices: Sequence[Spec]) -> Shape:
     for index in indices:
         dtypes.require("iu", index=index.dtype)
     places = broadcast(*(index.shape for index in indices))
-    if len(indices) > len(shape) or (math.prod(places) and 0 in shape[: len(indices)]):
+    if len(indices) > len(shape) or (0 not in places and 0 in shape[: len(indices)]):
         raise IndexError(f"cannot index {len(indices)} axes of the shape {shape}")
     return (*places, *shape[len(indices) :])
 
@@ -81,7 +81,7 @@ def _scatter_op(name: str, kinds: str, **record: Any) -> Op:
     return builtin(op)
 
 
-scatter_add_op = _scatter_op(
+scatter_add_op: Op = _scatter_op(
     "scatter_add",
     "fc",
     backward=[lambda dy, values, *indices, shape: gather_op(dy, *indices)],
@@ -98,6 +98,9 @@ scatter_max_op = _scatter_op(
 )
 
 
+SparseRows._densify = lambda rows, values, spec: scatter_add_op(values, rows, shape=spec.shape)
+
+
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Tensor:
     """For each place in `indices`, the element of x there, but at that index along `axis`."""
     x = convert.tensor("take_along_axis", x)
@@ -108,4 +111,4 @@ def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Tensor:
             f"take_along_axis: the shapes {x.shape} and {indices.shape} differ in their axes"
         )
     each = (indices if i == axis else positions(n, i, x.ndim, x) for i, n in enumerate(x.shape))
-    return gather_op(x, *each)  # type: ignore[no-any-return]
+    return gather_op(x, *each)

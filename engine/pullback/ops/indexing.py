@@ -41,7 +41,7 @@ class _Index(NamedTuple):
 def getitem(x: Operand, key: Any) -> Tensor:
     tensor = x._tensor()
     if type(key) is int:
-        return top().apply(slice_op, (tensor,), _row(tensor._spec, key))  # type: ignore[no-any-return]
+        return top().apply(slice_op, (tensor,), _row(tensor._spec, key))
     index = _parse(tensor._spec, _entries(tensor, key))
     part = _slice(tensor, index.key)
     if not index.indices:
@@ -105,7 +105,7 @@ def _fitted(values: Tensor, shape: Shape) -> Tensor:
 
 
 def _slice(x: Tensor, key: Key) -> Tensor:
-    return x._alias() if key == tuple(map(range, x.shape)) else slice_op(x, key=key)  # type: ignore[no-any-return]
+    return x._alias() if key == tuple(map(range, x.shape)) else slice_op(x, key=key)
 
 
 def _entries(x: Tensor, key: Any) -> list[Any]:

@@ -38,7 +38,7 @@ def _mismatch(a: Spec | Tensor, b: Spec | Tensor) -> str:
 def _batch(mapped: batching.Mapped, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
     left, right = batching.aligned(mapped[:2], (a, b))
     if not any(mapped[2:]):
-        return matmul_op(left, right, *bias)  # type: ignore[no-any-return]
+        return matmul_op(left, right, *bias)
     product, offset = batching.aligned((any(mapped[:2]), True), (matmul_op(left, right), *bias))
     return product + offset
 
@@ -87,7 +87,7 @@ def product_with_bias(name: str, x1: Any, x2: Any, *bias: Any) -> Tensor:
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ShapeError(f"{name}: {_mismatch(a, b)}")
     if a.ndim == 2 == b.ndim:
-        return matmul_op(a, b, *offsets)  # type: ignore[no-any-return]
+        return matmul_op(a, b, *offsets)
     right = b if b.ndim > 1 else expand_dims(b, 1)
     columns = b.shape[-1:] if b.ndim > 1 else ()
     if right.ndim == 2:
@@ -95,7 +95,7 @@ def product_with_bias(name: str, x1: Any, x2: Any, *bias: Any) -> Tensor:
         tall = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
         return reshape(matmul_op(tall, right, *offsets), (*a.shape[:-1], *columns))
     product = matmul_op(a if a.ndim > 1 else expand_dims(a, 0), right, *offsets)
-    return product if a.ndim > 1 else reshape(product, (*b.shape[:-2], *columns))  # type: ignore[no-any-return]
+    return product if a.ndim > 1 else reshape(product, (*b.shape[:-2], *columns))
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:
@@ -103,5 +103,5 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     if type(x1) is Tensor and type(x2) is Tensor:
         a, b = x1._spec, x2._spec
         if a.ndim == 2 == b.ndim and a.dtype is b.dtype:
-            return top().apply(matmul_op, (x1, x2), NO_PARAMS)  # type: ignore[no-any-return]
+            return top().apply(matmul_op, (x1, x2), NO_PARAMS)
     return product_with_bias("matmul", x1, x2)

@@ -49,7 +49,7 @@ def reduction(name: str, kinds: str, *, needs_elements: bool = False, **record: 
 def reduce_with(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
     if axis is not None and type(axis) is not int:
         axis = as_ints(axis, f"{op.name}: the axis")
-    return top().apply(op, (x,), _params(op.name, axis, x._spec.ndim, keepdims))  # type: ignore[no-any-return]
+    return top().apply(op, (x,), _params(op.name, axis, x._spec.ndim, keepdims))
 
 
 @functools.lru_cache(maxsize=1024)
@@ -119,7 +119,7 @@ def accumulated(name: str, x: Any, dtype: Any) -> Tensor:
         return x
     x = convert.tensor(name, x)
     wide: dict[str, Dtype] = {"b": dtypes.int64, "i": dtypes.int64, "u": dtypes.uint64}
-    return x.astype(wide.get(KINDS[x.dtype], x.dtype) if dtype is None else dtype)  # type: ignore[no-any-return]
+    return x.astype(wide.get(KINDS[x.dtype], x.dtype) if dtype is None else dtype)
 
 
 def sum(x: Any, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
@@ -176,7 +176,7 @@ def _position(op: Op, x: Any, axis: int | None, keepdims: bool) -> Tensor:
     else:
         axes = (as_axis(op.name, axis, x.ndim),)
         found = op(x, axis=axes[0])
-    return with_axes_kept(found, x, axes) if keepdims else found  # type: ignore[no-any-return]
+    return with_axes_kept(found, x, axes) if keepdims else found
 
 
 def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:

@@ -1,6 +1,7 @@
 """The list of built-in ops, which the tests and `doctor` go through, and their tuned kernels."""
 
 import importlib
+import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -22,8 +23,9 @@ def builtin(op: AnyOp) -> AnyOp:
 def builtin_ops() -> dict[str, Op]:
     """Every built-in op, with those of the packages that load on first use."""
     package = importlib.import_module("pullback")
-    for name in package.__all__:
-        getattr(package, name)
+    for module in pkgutil.walk_packages(package.__path__, "pullback."):
+        if module.name.split(".")[1] not in ("cli", "testing"):
+            importlib.import_module(module.name)
     return dict(BUILTIN)
 
 

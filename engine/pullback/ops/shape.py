@@ -45,14 +45,14 @@ reshape_op: Op = builtin(
 )
 
 
-def reshape(x: Any, /, shape: ShapeLike, *, copy: bool | None = None) -> Tensor:
+def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
     """The same elements in row-major order. One size may be -1, for whatever is left."""
     x = x if type(x) is Tensor else convert.tensor("reshape", x)
     try:
         params = _reshape_params(x._spec, shape)
     except TypeError:  # a list, or sizes that are tensors
         params = _reshape_params(x._spec, as_ints(shape, "reshape: the shape"))
-    return top().apply(reshape_op, (x,), params) if params else x._alias()  # type: ignore[no-any-return]
+    return top().apply(reshape_op, (x,), params) if params else x._alias()
 
 
 @functools.lru_cache(maxsize=4096, typed=True)
@@ -94,7 +94,7 @@ def permute_dims(x: Any, /, axes: ShapeLike) -> Tensor:
     """Axis `i` of the result is axis `axes[i]` of x."""
     x = convert.tensor("permute_dims", x)
     order = as_axes("permute_dims", axes, x.ndim)
-    return x._alias() if order == tuple(range(x.ndim)) else permute_dims_op(x, axes=order)  # type: ignore[no-any-return]
+    return x._alias() if order == tuple(range(x.ndim)) else permute_dims_op(x, axes=order)
 
 
 def matrix_transpose(x: Any, /) -> Tensor:
@@ -102,7 +102,7 @@ def matrix_transpose(x: Any, /) -> Tensor:
     x = convert.tensor("matrix_transpose", x)
     if x.ndim < 2:
         raise ShapeError(f"matrix_transpose: needs two axes or more, but the shape is {x.shape}")
-    return permute_dims_op(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))  # type: ignore[no-any-return]
+    return permute_dims_op(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
 
 
 def moveaxis(x: Any, source: ShapeLike, destination: ShapeLike, /) -> Tensor:
@@ -164,7 +164,7 @@ broadcast_to_op = builtin(
 def broadcast_to(x: Any, /, shape: ShapeLike) -> Tensor:
     """Repeats x along new leading axes and axes of size 1, without using memory."""
     x, sizes = convert.tensor("broadcast_to", x), as_shape(shape, "broadcast_to")
-    return x._alias() if sizes == x.shape else broadcast_to_op(x, shape=sizes)  # type: ignore[no-any-return]
+    return x._alias() if sizes == x.shape else broadcast_to_op(x, shape=sizes)
 
 
 def _infer_concat(*xs: Spec, axis: int) -> Spec:
@@ -206,7 +206,7 @@ def concat(arrays: Sequence[Any], /, *, axis: int | None = 0) -> Tensor:
     tensors = _joinable("concat", arrays)
     if axis is None:
         tensors, axis = [reshape(x, x.size) for x in tensors], 0
-    return concat_op(*tensors, axis=as_axis("concat", axis, tensors[0].ndim))  # type: ignore[no-any-return]
+    return concat_op(*tensors, axis=as_axis("concat", axis, tensors[0].ndim))
 
 
 def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Tensor:
@@ -215,7 +215,7 @@ def stack(arrays: Sequence[Any], /, *, axis: int = 0) -> Tensor:
     if len(shapes := dict.fromkeys(x.shape for x in tensors)) > 1:
         raise ShapeError(f"stack: the shapes must be the same, but there are {list(shapes)}")
     axis = as_axis("stack", axis, tensors[0].ndim + 1)
-    return concat_op(*(expand_dims(x, axis) for x in tensors), axis=axis)  # type: ignore[no-any-return]
+    return concat_op(*(expand_dims(x, axis) for x in tensors), axis=axis)
 
 
 def _joinable(name: str, arrays: Sequence[Any]) -> list[Tensor]:
@@ -230,4 +230,4 @@ def flip(x: Any, /, *, axis: ShapeLike | None = None) -> Tensor:
     """Reverses these axes, by default all."""
     x = convert.tensor("flip", x)
     axes = as_axes("flip", axis, x.ndim)
-    return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]  # type: ignore[no-any-return]
+    return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]

@@ -5,27 +5,28 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pullback.autodiff.tape import Tape
+from pullback.core import live
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.errors import DtypeError
 from pullback.ops.creation import zeros
 
 
+def in_range(optimizer: object, name: str, value: float, below: float = math.inf) -> float:
+    if not 0 <= value < below:
+        raise ValueError(f"{type(optimizer).__name__}: {name} is {value}, not in [0, {below})")
+    return float(value)
+
+
 class Optimizer:
     """Moves variables against their gradients. A subclass defines `apply_dense`."""
+
+    # The learning rate, which may be set between steps.
+    lr = live.Number(in_range)
 
     def __init__(self, lr: float) -> None:
         self.lr = lr
         self._slots: dict[Variable, dict[str, Variable]] = {}
-
-    @property
-    def lr(self) -> float:
-        """The learning rate, which may be set between steps."""
-        return self._lr
-
-    @lr.setter
-    def lr(self, value: float) -> None:
-        self._lr = in_range(self, "lr", value)
 
     def compute_gradients(
         self, loss_fn: Callable[[], Any], variables: Iterable[Variable]
@@ -46,18 +47,12 @@ class Optimizer:
         raise NotImplementedError(f"{type(self).__name__} must define apply_dense")
 
     def slot(self, variable: Variable, name: str, shape: Any = None, dtype: Any = None) -> Variable:
-        """The state of this name that goes with a variable. It starts as zeros like the variable."""
+        """The state of this name that goes with a variable. It starts as zeros."""
         slots = self._slots.setdefault(variable, {})
         if name not in slots:
             shape = variable.shape if shape is None else shape
             slots[name] = Variable(zeros(shape, dtype or variable.dtype, device=variable.device))
         return slots[name]
-
-
-def in_range(optimizer: object, name: str, value: float, below: float = math.inf) -> float:
-    if not 0 <= value < below:
-        raise ValueError(f"{type(optimizer).__name__}: {name} is {value}, not in [0, {below})")
-    return float(value)
 
 
 def _checked(pair: tuple[Any, Variable]) -> tuple[Tensor, Variable]:

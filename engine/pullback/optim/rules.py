@@ -17,7 +17,7 @@ from pullback.optim.base import Optimizer, in_range
 
 
 def _rule(tensors: int, *numbers: float) -> Callable[[Function], Elementwise]:
-    """Makes an op of a formula whose first inputs are tensors. `numbers` are a sample of the rest."""
+    """Makes an op of a formula whose first inputs are tensors. `numbers` sample the rest."""
 
     def samples(rng: Any) -> list[Sample]:
         small, large = (rng.uniform(0.5, 2, (tensors, size)) for size in (5, 70001))

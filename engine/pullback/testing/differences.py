@@ -129,7 +129,7 @@ class Search:
         # Steps too small to change the output say nothing, unless no step does.
         windows = [window for window in windows if window[:, :3].any()] or windows
         best = min(windows, key=lambda window: np.ptp(window[:, :3]) + window[1, 3])
-        low, high, noise = best[:, :3].min(), best[:, :3].max(), best[0, 3]
+        low, high, noise = best[:, :3].min() + 0.0, best[:, :3].max() + 0.0, best[0, 3]
         allowed = noise + self.tolerance * abs(analytic) + 64 * self.f.epsilon * abs(gradient).max()
         wrong = max(low - analytic, analytic - high) > high - low + allowed
         gaps = best[:, 2] - best[:, 0]

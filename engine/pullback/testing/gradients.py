@@ -109,13 +109,10 @@ class Checker:
             return ""
         with np.errstate(all="ignore"):
             search = Search(f, self.delta)
-            for values, side, noun in (
-                (f.y, f.outputs, ""),
-                (search.gradient, f.inputs, "the gradient of "),
-            ):
-                if not np.isfinite(values).all():
-                    at = int(np.isfinite(values).argmin())
-                    return f"{noun}{side.describe(at)} is {'NaN' if np.isnan(values[at]) else values[at]}."
+            if problem := _not_finite(f.y, f.outputs.describe):
+                return problem
+            if problem := _not_finite(search.gradient, f.inputs.describe):
+                return f"the gradient of {problem}"
             for row, column in search.suspects(self.groups):
                 entry = search.measure(row, column)
                 where = (
@@ -149,6 +146,12 @@ class Checker:
             if problem:
                 return f"The op at fault is {step.name}, at {step.line}\nTaken alone, {problem}"
         return ""
+
+
+def _not_finite(values: Array, describe: Callable[[int], str]) -> str:
+    at = int(np.isfinite(values).argmin())
+    shown = "NaN" if np.isnan(values[at]) else values[at]
+    return "" if np.isfinite(values[at]) else f"{describe(at)} is {shown}."
 
 
 def _orders(f: FlatFunction, order: int) -> Iterator[FlatFunction]:

@@ -14,7 +14,7 @@ from pullback.core.interpreter import as_tuple
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor
 from pullback.devices import CPU
-from pullback.errors import DeviceError
+from pullback.errors import DeviceError, DtypeError, ShapeError
 from pullback.testing.compare import Array, assert_close, differing_bits, first_place
 from pullback.testing.samples import Trial, trials
 
@@ -29,15 +29,22 @@ def check_kernels(op: Op, floats: Sequence[Dtype]) -> set[str]:
         if trial.sample.error:
             _check_refusal(trial)
             continue
-        expected, tried = _oracle(trial), set()
-        for which in _choices(trial):
-            plan = make_plan(op, trial.tensors(), trial.params, which)
-            if plan.choice not in tried:
-                with settings.kernels(which):
-                    _check_plan(trial, plan, expected)
-                tried.add(plan.choice)
-        ran |= tried
+        try:
+            ran |= _check_each_kernel(trial)
+        except (ShapeError, DtypeError) as error:
+            raise AssertionError(f"{trial}: {error}") from error
     return ran
+
+
+def _check_each_kernel(trial: Trial) -> set[str]:
+    expected, tried = _oracle(trial), set()
+    for which in _choices(trial):
+        plan = make_plan(trial.op, trial.tensors(), trial.params, which)
+        if plan.choice not in tried:
+            with settings.kernels(which):
+                _check_plan(trial, plan, expected)
+            tried.add(plan.choice)
+    return tried
 
 
 def _choices(trial: Trial) -> list[str]:
@@ -59,7 +66,7 @@ def _check_refusal(trial: Trial) -> None:
 
 
 def _oracle(trial: Trial) -> list[Array]:
-    """The most trustworthy result: on the CPU, by the reference, in float64, as far as it can be."""
+    """The most trustworthy result: on the CPU, by the reference, in float64, where it can be."""
     on_host = trial._replace(device=CPU)
     with settings.kernels("reference"):
         for candidate in on_host.converted(dtypes.float64), on_host:

@@ -110,7 +110,7 @@ class _Convolution(NamedTuple):
             yield *_origins(classes, x, w, y), tuple(pixels), (*taps, Axis(self.w[2], 1, w[2]))
 
     def _output_classes(self, axis: int) -> list[_Class]:
-        size, stride, (before, _), dilation = (field[axis] for field in self.window)
+        size, stride, before, dilation = self.window.along(axis)
 
         def reads(place: int) -> dict[int, int]:
             pixels = (place * stride - before + tap * dilation for tap in range(size))
@@ -119,7 +119,7 @@ class _Convolution(NamedTuple):
         return _classify(range(self.y[axis + 1]), reads)
 
     def _input_classes(self, axis: int) -> list[_Class]:
-        size, stride, (before, _), dilation = (field[axis] for field in self.window)
+        size, stride, before, dilation = self.window.along(axis)
 
         def reads(place: int) -> dict[int, int]:
             found = (divmod(place + before - tap * dilation, stride) for tap in range(size))

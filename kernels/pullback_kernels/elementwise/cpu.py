@@ -93,7 +93,7 @@ class _Loop:
     def __init__(self, formula: Formula, layout: Layout, words: Pointer) -> None:
         self.formula, self.access = formula, layout.access
         self.lanes = host.lanes(
-            4 if any(d.itemsize <= 4 for d in formula.dtypes if d != bool) else 8
+            4 if any(d.itemsize <= 4 for d in formula.dtypes if d.kind != "b") else 8
         )
         dtypes = (*formula.inputs, *formula.output_dtypes)
         self.arrays = [

@@ -12,7 +12,7 @@ Emitters = dict[str, Callable[..., Any]]
 
 
 def _intrinsic(name: str) -> Callable[..., Value]:
-    return lambda x, *others: x.intrinsic(name, *others)  # type: ignore[no-any-return]
+    return lambda x, *others: x.intrinsic(name, *others)
 
 
 def _c(name: str) -> Callable[..., Value]:
@@ -47,6 +47,7 @@ _BITS: Emitters = {
 }
 _FLOATS: Emitters = {
     "divide": operator.truediv,
+    "conjugate": lambda x: x,
     "isnan": lambda x: x != x,
     "sqrt": _intrinsic("sqrt"),
     "floor": _intrinsic("floor"),

@@ -32,6 +32,7 @@ _FLOATS = {
     "negative": "-{0}",
     "abs": "fabs({0})",
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : fabs({0})",
+    "conjugate": "{0}",
     "isnan": "{0} != {0}",
     "pow": "pow({0}, {1})",
 } | {

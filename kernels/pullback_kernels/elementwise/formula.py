@@ -48,7 +48,7 @@ class Formula:
         return found
 
     def operand_dtype(self, step: Step) -> Dtype:
-        """The dtype that a step computes in. (The last argument, since `where` starts on a bool.)"""
+        """The dtype that a step computes in: its last argument's, as `where` starts on a bool."""
         return self.dtypes[step.args[-1]] if step.args else step.dtype
 
     @functools.cached_property

@@ -51,7 +51,7 @@ def _function(step: Step, xp: Any) -> Callable[..., Array]:
         return _strong_multiply_on_host
     if step.primitive in _DEFINED_HERE:
         return functools.partial(_DEFINED_HERE[step.primitive], xp)
-    return getattr(xp, step.primitive)  # type: ignore[no-any-return]
+    return getattr(xp, step.primitive)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -72,10 +72,10 @@ def evaluator(formula: Formula, xp: Any, on_host: tuple[bool, ...]) -> Callable[
         scalar = all(on_host[source] for source in formula.sources[value])
         scope[f"f{value}"] = _function(step, np if scalar else xp)
         if step.args == tuple(range(arity)) and formula.outputs == (value,):
-            return scope[f"f{value}"]  # type: ignore[no-any-return]
+            return scope[f"f{value}"]
         lines.append(f"    v{value} = f{value}({', '.join(f'v{arg}' for arg in step.args)})")
         spent = {a for a in step.args if last_use[a] == value and f"f{a}" in scope}
         lines += [f"    del v{arg}" for arg in spent.difference(formula.outputs)]
     lines.append(f"    return {', '.join(f'v{value}' for value in formula.outputs)}")
     exec("\n".join(lines), scope)
-    return scope["evaluate"]  # type: ignore[no-any-return]
+    return scope["evaluate"]

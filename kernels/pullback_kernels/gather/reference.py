@@ -1,4 +1,4 @@
-"""Index array `i` names places along axis `i`, from the end if negative. They broadcast together."""
+"""Index array `i` names places along axis `i`, from the end if negative. They broadcast."""
 
 from collections.abc import Sequence
 

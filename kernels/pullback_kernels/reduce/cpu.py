@@ -77,21 +77,25 @@ def _primitives(kind: str) -> tuple[Any, Any, Any, Any]:
     def kept(like: Any) -> Any:
         return np.dtype(np.float64) if kind == "sum" else like.dtype
 
+    @simd.primitive
     def start(like: Any, lanes: int) -> Any:
         return simd.constant(identity, kept(like), lanes)
 
+    @simd.primitive
     def include(total: Any, source: Any, count: Any) -> Any:
         for lane in range(0, total.lanes, 64 // source.dtype.itemsize):
             prefetch(source + (lane + READ_AHEAD))
         return combine(total, load(source, total.lanes, count, identity).astype(total.dtype))
 
+    @simd.primitive
     def finish(total: Any) -> Any:
         return simd.across_lanes(combine, total)
 
+    @simd.primitive
     def band(scratch: Any, like: Any) -> Any:
         return Pointer(scratch.ir, kept(like))
 
-    return tuple(map(simd.primitive, (start, include, finish, band)))  # type: ignore[return-value]
+    return start, include, finish, band
 
 
 @specialized

@@ -16,7 +16,7 @@ class Pass(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def passes(shape: tuple[int, ...], axes: tuple[int, ...]) -> tuple[Pass, ...]:
-    """One pass for each run of neighbouring axes, longest first, so later ones have less to read."""
+    """One pass for each run of neighbouring axes, longest first, so later ones read less."""
     sized = [(axis in axes, size) for axis, size in enumerate(shape) if size != 1]
     runs = [
         (reduced, math.prod(size for _, size in run))

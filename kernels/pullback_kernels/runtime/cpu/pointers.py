@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
 
 from pullback_kernels.runtime.cpu import simd
 from pullback_kernels.runtime.cpu.simd import (
@@ -56,7 +57,7 @@ def recast(pointer: Any, like: Any) -> Any:
 
 def first_lanes(count: Any, lanes: int) -> Value:
     clamped = simd.maximum(simd.minimum(as_value(count), lanes), 0)
-    return simd.lane_numbers(lanes, np.dtype(np.int32)) < clamped  # type: ignore[no-any-return]
+    return simd.lane_numbers(lanes, np.dtype(np.int32)) < clamped
 
 
 @primitive
@@ -84,7 +85,7 @@ def gather(pointer: Any, stride: Any, lanes: int, count: Any) -> Any:
     blank = simd.constant(0, pointer.stored, lanes)
     step = as_value(stride) * pointer.stored.itemsize
     addresses = simd.lane_numbers(lanes) * step + address_of(pointer)
-    pointers = builder().inttoptr(addresses.ir, simd.ir.VectorType(ADDRESS, lanes))
+    pointers = builder().inttoptr(addresses.ir, ir.VectorType(ADDRESS, lanes))
     args = pointers, I32(1), first_lanes(count, lanes).ir, blank.ir
     raw = simd.call(f"llvm.masked.gather.{blank.suffix}.v{lanes}p0", blank.ir.type, *args)
     return blank.holding(raw).astype(pointer.dtype)
@@ -103,11 +104,11 @@ def store(pointer: Any, value: Any, count: Any = None) -> None:
             builder().store(value.ir, target, align=1)
         with part:
             args = value.ir, target, I32(1), first_lanes(count, value.lanes).ir
-            simd.call(f"llvm.masked.store.{value.suffix}.p0", simd.ir.VoidType(), *args)
+            simd.call(f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), *args)
 
 
 @primitive
 def prefetch(pointer: Any, level: int = 1, write: int = 0) -> None:
     """Asks for a line in the cache of this level. Any address is safe."""
     hints = I32(write), I32(4 - level), I32(1)
-    simd.call("llvm.prefetch.p0", simd.ir.VoidType(), pointer.ir, *hints)
+    simd.call("llvm.prefetch.p0", ir.VoidType(), pointer.ir, *hints)

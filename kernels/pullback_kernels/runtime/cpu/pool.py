@@ -12,6 +12,7 @@ import threading
 from typing import Any
 
 import numpy as np
+from llvmlite import binding, ir
 
 from pullback_kernels.runtime.cpu import host, jit, memory, native, simd
 from pullback_kernels.runtime.cpu.pointers import Pointer, address_of, pointer_to
@@ -32,7 +33,7 @@ SLOTS = 3 * LINE
 SHARE, ASLEEP, ALARM = 0, 1, 2
 HALF = 1 << 32
 
-_VOID = simd.ir.VoidType()
+_VOID = ir.VoidType()
 
 
 @primitive
@@ -58,9 +59,9 @@ def _replace(word: Any, old: Any, new: Any) -> Any:
 
 @primitive
 def _pause() -> None:
-    if native.binding.get_process_triple().startswith("x86"):
+    if binding.get_process_triple().startswith("x86"):
         simd.call("llvm.x86.sse2.pause", _VOID)
-    elif native.binding.get_process_triple().startswith(("aarch64", "arm64")):
+    elif binding.get_process_triple().startswith(("aarch64", "arm64")):
         simd.call("llvm.aarch64.isb", _VOID, I32(15))
 
 
@@ -83,7 +84,7 @@ def _wake(alarm: Any) -> None:
 def call_address(function: Any, *words: Any) -> None:
     """Calls native code that takes 64-bit words and returns nothing."""
     args = [(address_of(x) if isinstance(x, Pointer) else as_value(x)).ir for x in words]
-    prototype = simd.ir.FunctionType(_VOID, [I64] * len(args))
+    prototype = ir.FunctionType(_VOID, [I64] * len(args))
     builder().call(builder().inttoptr(function.ir, prototype.as_pointer()), args)
 
 
@@ -176,7 +177,7 @@ class _Pool:
         if not start:
             raise MemoryError(f"cannot allocate {8 * words:,} bytes for the thread pool")
         start += -start % (8 * LINE)
-        return np.frombuffer((ctypes.c_int64 * words).from_address(start), INT64)
+        return np.ctypeslib.as_array((ctypes.c_int64 * words).from_address(start)).view(INT64)
 
 
 class _Caller(threading.local):

@@ -100,7 +100,7 @@ class Value:
         if dtype == self.dtype:
             return self
         if dtype == BOOL:
-            return self != 0  # type: ignore[no-any-return]
+            return self != 0
         result = Value(None, dtype, self.lanes)
         target, grows = llvm_type(dtype, self.lanes), dtype.itemsize > self.dtype.itemsize
         signed = self.dtype.kind == "i"
@@ -138,7 +138,7 @@ class Value:
         return self.holding(builder().fneg(self.ir)) if self.dtype.kind == "f" else 0 - self
 
     def __invert__(self) -> Value:
-        return self ^ (True if self.dtype == BOOL else ~np.zeros((), self.dtype).item())  # type: ignore[no-any-return]
+        return self ^ (True if self.dtype == BOOL else ~np.zeros((), self.dtype).item())
 
     def __abs__(self) -> Value:
         return self.intrinsic("fabs") if self.dtype.kind == "f" else select(self < 0, -self, self)

@@ -5,6 +5,7 @@ and sum a Taylor series there, cut where the next term falls under the dtype's p
 """
 
 import math
+import operator
 from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
@@ -38,7 +39,7 @@ def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     total: Any = coefficients[-1]
     for coefficient in reversed(coefficients[:-1]):
         total = fma(x, total, coefficient)
-    return total  # type: ignore[no-any-return]
+    return total
 
 
 def _single(x: Value) -> bool:
@@ -65,7 +66,7 @@ def _nearest_integer(x: Value, scale: float) -> tuple[Value, Value]:
 
 def _power_of_two(n: Value, like: Value) -> Value:
     info = np.finfo(like.dtype)
-    return ((n + (info.maxexp - 1)) << info.nmant).view(like.dtype)  # type: ignore[no-any-return]
+    return ((n + (info.maxexp - 1)) << info.nmant).view(like.dtype)
 
 
 def _exp_parts(x: Value, low: float, high: float) -> tuple[Value, Value]:
@@ -146,7 +147,7 @@ def _sine(x: Value, name: str, quarter_turns: int) -> Value:
     value = select((quadrant & 2) == 0, value, -value)
     result = simd.Local(value if quarter_turns else select(x == 0, x, value))
     far = abs(x) > 1e6
-    with simd.when(simd.across_lanes(Value.__or__, far)):
+    with simd.when(simd.across_lanes(operator.or_, far)):
         result.value = select(far, c_library(name, x), result.value)
     return result.value
 

@@ -1,0 +1,44 @@
+"""The gradient of a table of which few rows were used."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+
+
+class SparseRows(Tensor):
+    """Zeros, with `values[i]` added to row `rows[i]`. Rows are not negative, and may repeat.
+
+    A tape hands it on to the optimizer as it is. Any op that takes it sees the dense tensor.
+    """
+
+    __slots__ = ("parts",)
+
+    # Set by the module that defines the op.
+    _densify: ClassVar[Callable[[Tensor, Tensor, Spec], Tensor]]
+
+    def __init__(self, rows: Tensor, values: Tensor, spec: Spec) -> None:
+        # (rows, values), until `+=` or the like gives this object a dense value.
+        self.parts: tuple[Tensor, Tensor] | None = rows, values
+        self._spec, self._device = spec, values._device
+
+    def _tensor(self) -> Tensor:
+        if self.parts is None:
+            return super()._alias()
+        return SparseRows._densify(*self.parts, self._spec)
+
+    def _alias(self) -> Tensor:
+        return self._tensor() if self.parts is None else SparseRows(*self.parts, self._spec)
+
+    def _become(self, value: Tensor) -> None:
+        self.parts = None
+        super()._become(value)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in Tensor.__slots__:
+            raise AttributeError(f"'Tensor' object has no attribute {name!r}")
+        self._become(self._tensor())
+        return getattr(self, name)
