@@ -140,7 +140,8 @@ def _transposed(
         copies = tuple(dy if dy is None else dy._alias() for dy in dys)
         pulled = pull(copies, [t is not None for t in tangents])
         gradients = [g if g is None else g._tensor() for g in pulled]
-    seeds = [(g._id, t) for g, t in zip(gradients, tangents, strict=True) if t is not None]
+    pairs = zip(gradients, tangents, strict=True)
+    seeds = [(g._id, t) for g, t in pairs if g is not None and t is not None]
     found = recorder.pull(seeds, (dy._id for dy in dys if dy is not None), keep=False)
     return [found[dy._id]._tensor() if dy is not None and dy._id in found else None for dy in dys]
 
