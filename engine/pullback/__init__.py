@@ -56,10 +56,12 @@ from pullback.ops.arithmetic import (
     conj,
     divide,
     floor,
+    imag,
     maximum,
     minimum,
     multiply,
     negative,
+    real,
     sign,
     square,
     strong_multiply,
@@ -78,8 +80,8 @@ from pullback.ops.creation import (
 )
 from pullback.ops.cumulative import cumulative_prod, cumulative_sum, prod
 from pullback.ops.elementwise import elementwise
-from pullback.ops.exponential import cos, exp, expm1, log, log1p, pow, sin, sqrt, tanh
-from pullback.ops.gather import take_along_axis
+from pullback.ops.exponential import cos, erf, erfc, exp, expm1, log, log1p, pow, sin, sqrt, tanh
+from pullback.ops.gather import take, take_along_axis
 from pullback.ops.logic import (
     bitwise_and,
     bitwise_invert,
@@ -104,8 +106,11 @@ from pullback.ops.shape import (
     moveaxis,
     permute_dims,
     reshape,
+    squeeze,
     stack,
 )
+from pullback.ops.sorting import argsort, searchsorted, sort
+from pullback.ops.triangles import eye, tril, triu
 
 __all__ = [
     "AxisError",
@@ -128,6 +133,7 @@ __all__ = [
     "arange",
     "argmax",
     "argmin",
+    "argsort",
     "asarray",
     "astype",
     "bitwise_and",
@@ -152,9 +158,12 @@ __all__ = [
     "divide",
     "elementwise",
     "equal",
+    "erf",
+    "erfc",
     "exp",
     "expand_dims",
     "expm1",
+    "eye",
     "flip",
     "float16",
     "float32",
@@ -167,6 +176,7 @@ __all__ = [
     "greater",
     "greater_equal",
     "hessian",
+    "imag",
     "int8",
     "int16",
     "int32",
@@ -197,18 +207,25 @@ __all__ = [
     "permute_dims",
     "pow",
     "prod",
+    "real",
     "reshape",
+    "searchsorted",
     "sign",
     "sin",
+    "sort",
     "sqrt",
     "square",
+    "squeeze",
     "stack",
     "stop_gradient",
     "strong_multiply",
     "subtract",
     "sum",
+    "take",
     "take_along_axis",
     "tanh",
+    "tril",
+    "triu",
     "uint8",
     "uint16",
     "uint32",
@@ -230,6 +247,12 @@ _methods.install()
 _LAZY = {
     "nn": "pullback.nn",
     "optim": "pullback.optim",
+    "fft": "pullback.fft",
+    "io": "pullback.io",
+    "linalg": "pullback.linalg",
+    "random": "pullback.random",
+    "load": "pullback.io.checkpoints",
+    "save": "pullback.io.checkpoints",
     "CudaKernel": "pullback_kernels.runtime.cuda",
     "check_gradients": "pullback.testing.gradients",
     "check_op": "pullback.testing.op_checks",

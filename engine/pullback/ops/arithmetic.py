@@ -33,7 +33,6 @@ divide = binary(
     "divide", "x1 / x2", (lambda x2: 1 / x2, lambda x2, out: -out / x2), domain=POSITIVE
 )
 square = unary("square", "x * x", lambda x: 2 * x, formula=lambda x: x * x, kinds=NUMBERS)
-sign = unary("sign", "-1, 0 or 1, or x / abs(x) if complex.", 0, kinds=NUMBERS)
 abs = unary(
     "abs",
     "The absolute value. Its slope at 0 is 0.",
@@ -69,6 +68,45 @@ def conj(x: Any, /) -> Tensor:
     """The complex conjugate."""
     x = convert.tensor("conj", x)
     return _conj(x) if KINDS[x._spec.dtype] == "c" else x._alias()
+
+
+def real(x: Any, /) -> Tensor:
+    """The real part."""
+    x = convert.tensor("real", x)
+    return astype(x, dtypes.real_part(x.dtype))
+
+
+_imag = unary("imag", "", lambda dy: dy * 1j, kinds="c", result=dtypes.real_part)
+
+
+def imag(x: Any, /) -> Tensor:
+    """The imaginary part, which is 0 for real numbers."""
+    x = convert.tensor("imag", x)
+    return _imag(x) if KINDS[x.dtype] == "c" else where(x != x, False, False).astype(x.dtype)
+
+
+from_parts = binary(
+    "from_parts",
+    "The complex number x1 + x2 j.",
+    (1, lambda dy: dy * -1j),
+    kinds="f",
+    result=lambda dtype: dtypes.promote(dtype, dtypes.complex64),
+)
+
+
+def _direction(x: Tensor) -> Tensor:
+    size = abs(x)
+    return where(x == 0, 0, from_parts(real(x) / size, imag(x) / size))
+
+
+_real_sign = unary("sign", "", 0, kinds="iuf")
+_complex_sign = unary("complex_sign", "", None, formula=_direction, kinds="c")
+
+
+def sign(x: Any, /) -> Tensor:
+    """-1, 0 or 1; or if complex, x / abs(x), which has a derivative except at 0."""
+    x = convert.tensor("sign", x)
+    return _complex_sign(x) if KINDS[x._spec.dtype] == "c" else _real_sign(x)
 
 
 where_op = builtin(

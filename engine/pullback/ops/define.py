@@ -113,6 +113,10 @@ def _samples(arity: int, kinds: str, domain: Domain) -> Callable[[Any], list[Sam
             found += [Sample(*(rng.uniform(*domain, s) for s in pair[:arity])) for pair in shapes]
             grids = np.meshgrid(*[SPECIAL] * arity)
             found.append(Sample(*grids).values_only())
+        if "c" in kinds:
+            # Off the axes, along which the branch cuts lie.
+            parts = rng.uniform(0.2, 1.2, (2, arity, 6)) * rng.choice([-1, 1], (2, arity, 6))
+            found.append(Sample(*(parts[0] + 1j * parts[1])))
         if "i" in kinds:
             low = 1 if domain[0] > 0 else -9
             found.append(Sample(*rng.integers(low, 9, (arity, 3, 37), np.int32)))

@@ -1,5 +1,6 @@
 """Powers, exponentials, logarithms and trigonometry."""
 
+import math
 from typing import Any
 
 from pullback.core import convert
@@ -15,6 +16,17 @@ sqrt = unary("sqrt", "The square root.", lambda out: 0.5 / out, domain=POSITIVE)
 sin = unary("sin", "The sine of x, in radians.", lambda x: cos(x))
 cos: Unary = unary("cos", "The cosine of x, in radians.", lambda x: -sin(x))
 tanh = unary("tanh", "The hyperbolic tangent.", lambda out: 1 - out * out)
+
+_ERF_SLOPE = 2 / math.sqrt(math.pi)
+erf = unary(
+    "erf",
+    "The error function: 2 / sqrt(pi) times the integral of exp(-t * t) from 0 to x.",
+    lambda x: _ERF_SLOPE * exp(-x * x),
+    kinds="f",
+)
+erfc = unary(
+    "erfc", "1 - erf(x), accurate for large x.", lambda x: -_ERF_SLOPE * exp(-x * x), kinds="f"
+)
 
 _pow = binary(
     "pow",

@@ -15,7 +15,7 @@ from pullback.errors import DtypeError, ShapeError
 from pullback.ops import batching
 from pullback.ops.creation import arange
 from pullback.ops.registry import builtin
-from pullback.ops.shape import reshape
+from pullback.ops.shape import moveaxis, reshape
 from pullback_kernels.gather import reference
 
 
@@ -99,6 +99,17 @@ scatter_max_op = _scatter_op(
 
 
 SparseRows._densify = lambda rows, values, spec: scatter_add_op(values, rows, shape=spec.shape)
+
+
+def take(x: Any, indices: Any, /, *, axis: int | None = None) -> Tensor:
+    """The slices at these indices along an axis, or these elements of the flattened tensor."""
+    x = convert.tensor("take", x)
+    indices = convert.index("take", indices, x)
+    if axis is None:
+        x, axis = reshape(x, x.size), 0
+    axis = as_axis("take", axis, x.ndim)
+    taken = gather_op(moveaxis(x, axis, 0), indices)
+    return moveaxis(taken, range(indices.ndim), range(axis, axis + indices.ndim))
 
 
 def take_along_axis(x: Any, indices: Any, /, *, axis: int = -1) -> Tensor:

@@ -125,6 +125,15 @@ def expand_dims(x: Any, /, axis: ShapeLike = 0) -> Tensor:
     return reshape(x, [1 if place in new else next(sizes) for place in range(ndim)])
 
 
+def squeeze(x: Any, /, axis: ShapeLike | None = None) -> Tensor:
+    """Removes axes of size 1, by default all of them."""
+    x = convert.tensor("squeeze", x)
+    axes = as_axes("squeeze", axis, x.ndim)
+    if axis is not None and any(x.shape[i] != 1 for i in axes):
+        raise ShapeError(f"squeeze: the axes {axes} of the shape {x.shape} must have size 1")
+    return reshape(x, [size for i, size in enumerate(x.shape) if size != 1 or i not in axes])
+
+
 def _infer_broadcast(x: Spec, *, shape: Shape) -> Spec:
     pairs = zip(reversed(x.shape), reversed(shape), strict=False)
     if x.ndim > len(shape) or any(have not in (1, want) for have, want in pairs):

@@ -58,6 +58,8 @@ _FLOATS: Emitters = {
     "tanh": vector_math.tanh,
     "sin": vector_math.sin,
     "cos": vector_math.cos,
+    "erf": vector_math.erf,
+    "erfc": vector_math.erfc,
     "pow": _c("pow"),
 }
 

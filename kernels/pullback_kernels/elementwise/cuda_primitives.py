@@ -37,7 +37,19 @@ _FLOATS = {
     "pow": "pow({0}, {1})",
 } | {
     name: name + "({0})"
-    for name in ("sqrt", "floor", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
+    for name in (
+        "sqrt",
+        "floor",
+        "exp",
+        "expm1",
+        "log",
+        "log1p",
+        "tanh",
+        "sin",
+        "cos",
+        "erf",
+        "erfc",
+    )
 }
 
 EXPRESSIONS = {

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback_kernels.elementwise import error_function
 from pullback_kernels.elementwise.formula import Formula, Step
 from pullback_kernels.runtime.arrays import Array
 
@@ -41,7 +42,19 @@ def _pow(xp: Any, base: Array, exponent: Array) -> Array:
     return xp.where(xp.logical_and(exponent < 0, xp.abs(base) != 1), base.dtype.type(0), whole)
 
 
-_DEFINED_HERE: dict[str, Callable[..., Array]] = {"strong_multiply": _strong_multiply, "pow": _pow}
+def _from_parts(xp: Any, real: Array, imag: Array) -> Array:
+    """Without arithmetic, where an infinite part would make the other NaN."""
+    parts = xp.stack(xp.broadcast_arrays(xp.asarray(real), xp.asarray(imag)), axis=-1)
+    return xp.ascontiguousarray(parts).view(f"c{2 * parts.itemsize}")[..., 0]
+
+
+_DEFINED_HERE: dict[str, Callable[..., Array]] = {
+    "strong_multiply": _strong_multiply,
+    "pow": _pow,
+    "from_parts": _from_parts,
+    "erf": error_function.erf,
+    "erfc": error_function.erfc,
+}
 
 
 def _function(step: Step, xp: Any) -> Callable[..., Array]:

@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback_kernels.elementwise import error_function
 from pullback_kernels.runtime.cpu import simd
 from pullback_kernels.runtime.cpu.simd import Value, fma, primitive, select
 
@@ -160,3 +161,32 @@ def sin(x: Any) -> Any:
 @primitive
 def cos(x: Any) -> Any:
     return _sine(x, "cos", 1)
+
+
+def _erfc_of_size(x: Value) -> Value:
+    """erfc(|x|), by the method of `error_function`."""
+    size, centre = (
+        select(abs(x) > error_function.FAR, error_function.FAR, abs(x)),
+        error_function.CENTRE,
+    )
+    # One division serves both quotients.
+    shared = 1 / ((size + centre) * fma(size, 2, 1))
+    t = (size - centre) * fma(size, 2, 1) * shared
+    scaled = polynomial(t, error_function.tail(_single(x))) * ((size + centre) * shared)
+    # The exponential would magnify what the square rounds away.
+    square = size * size
+    return fma(fma(-size, size, square), scaled, scaled) * exp(-square)
+
+
+@primitive
+def erf(x: Any) -> Any:
+    near = x * polynomial(x * x, error_function.series(_single(x)))
+    # Past 6 the result is 1, and a tail that underflows is slow.
+    far = (1 - _erfc_of_size(select(abs(x) > 6, 6, x))).intrinsic("copysign", x)
+    return select(abs(x) < error_function.SERIES_BELOW, near, far)
+
+
+@primitive
+def erfc(x: Any) -> Any:
+    upper = _erfc_of_size(x)
+    return select(x < 0, 2 - upper, upper)
