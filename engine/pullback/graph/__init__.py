@@ -1,0 +1,1 @@
+"""Graphs: tracing a function without data, optimizing what it does, and running that."""

@@ -1,0 +1,123 @@
+"""A traced function: a list of ops over values that have no data."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from pullback.core import settings
+from pullback.core.interpreter import Interpreter, Params, Rule, Tracer, as_tuple, top
+from pullback.core.op import Op
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor, new_id
+from pullback.devices import Device
+
+
+class Value(Tracer):
+    """What a tensor holds while it is traced. `owner` stands for the trace that made it."""
+
+    __slots__ = ("device", "owner", "spec")
+
+    def __init__(self, spec: Spec, device: Device | None, owner: object) -> None:
+        self.spec, self.device, self.owner = spec, device, owner
+
+    def tensor(self) -> Tensor:
+        return Tensor(self, self.spec, self.device, new_id())
+
+
+@dataclasses.dataclass(slots=True, eq=False)
+class Node:
+    """One op. For a `Rule`, the inputs are the values that it passes on, then its own inputs."""
+
+    op: Op | Rule
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    params: Params
+    # The settings that the function itself changed around this op.
+    settings: dict[str, Any]
+    # The variables' values that the outputs replace, if the kernel may write over them.
+    replaces: tuple[Value, ...] = ()
+
+
+@dataclasses.dataclass(eq=False)
+class Body:
+    inputs: list[Value]
+    constants: dict[Value, Tensor]
+    nodes: list[Node]
+    outputs: list[Value]
+
+    def replay(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """Applies each op again, through whatever interpreters are now on the stack."""
+        known = {value: x._alias() for value, x in zip(self.inputs, inputs, strict=True)}
+        known.update(self.constants)
+        # A rule's closure may need any value later.
+        has_rules = any(isinstance(node.op, Rule) for node in self.nodes)
+        last_use = {} if has_rules else last_uses(self.nodes, self.outputs)
+        for number, node in enumerate(self.nodes):
+            args = [known[value] for value in node.inputs]
+            with settings.changed(**node.settings) if node.settings else contextlib.nullcontext():
+                known.update(zip(node.outputs, _reapply(node, args, known), strict=True))
+            for value in node.inputs:
+                if last_use.get(value) == number:
+                    known.pop(value, None)
+        return tuple([known[value]._alias() for value in self.outputs])
+
+    def needed_for(self, values: Iterable[Value], keep: Any = lambda node: False) -> list[Node]:
+        """The nodes that these values depend on, and those that `keep` picks, in order."""
+        needed, nodes = set(values), []
+        for node in reversed(self.nodes):
+            if not needed.isdisjoint(node.outputs) or keep(node):
+                needed.update(node.inputs)
+                nodes.append(node)
+        return nodes[::-1]
+
+
+def last_uses(nodes: Sequence[Node], outputs: Iterable[Value]) -> dict[Value, int]:
+    """The number of the last node that reads each value. Outputs are read after all nodes."""
+    found = {value: number for number, node in enumerate(nodes) for value in node.inputs}
+    return found | dict.fromkeys(outputs, len(nodes))
+
+
+def _reapply(node: Node, args: list[Tensor], known: dict[Value, Tensor]) -> Sequence[Tensor]:
+    if isinstance(node.op, Op):
+        if node.replaces:
+            return top().apply_over(node.op, args, [known[value] for value in node.replaces])
+        return as_tuple(top().apply(node.op, args, node.params))
+    rule, count = node.op, len(node.outputs)
+
+    def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
+        with _Substitution(known) as substitution:
+            return [g if g is None else substitution.of(g._tensor()) for g in rule.pull(dys, wanted)]
+
+    return top().attach(args[:count], args[count:], Rule(rule.name, pull))
+
+
+class _Substitution(Interpreter):
+    """Gives a closure that holds the values of a finished trace those of a replay instead."""
+
+    def __init__(self, known: dict[Value, Tensor]) -> None:
+        self.known = known
+
+    def of(self, x: Tensor) -> Tensor:
+        return self.known.get(x._data, x) if type(x._data) is Value else x
+
+    def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
+        return self.below.apply(op, [self.of(x) for x in inputs], params)
+
+    def attach(
+        self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
+    ) -> list[Tensor]:
+        def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
+            with _Substitution(self.known):
+                return [g if g is None else self.of(g._tensor()) for g in rule.pull(dys, wanted)]
+
+        values, inputs = [self.of(x) for x in values], [self.of(x) for x in inputs]
+        return self.below.attach(values, inputs, Rule(rule.name, pull))
+
+    def concrete(self, tensor: Tensor, use: Any) -> Tensor:
+        return self.below.concrete(self.of(tensor), use)
+
+    def follows(self, tensor: Tensor) -> bool:
+        return self.below.follows(self.of(tensor))

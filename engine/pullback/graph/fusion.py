@@ -1,0 +1,102 @@
+"""Joins elementwise ops of one shape into single kernels.
+
+One pass in program order. A group stays open until something outside it reads one of its values,
+and runs just before that reader. So no group can depend on itself, and no op moves earlier.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections import Counter
+from typing import Any
+
+from pullback.core.tensor import Tensor
+from pullback.graph.body import Body, Node, Value
+from pullback.ops.elementwise import Elementwise
+
+# Beyond these, a kernel runs out of registers and of streams that the hardware can prefetch.
+MOST_STEPS = 192
+MOST_INPUTS = 24
+
+
+class _Group:
+    def __init__(self, node: Node, steps: int, constants: Any) -> None:
+        self.nodes, self.steps = [node], steps
+        self.inputs = {value for value in node.inputs if not _is_number(value, constants)}
+
+    def fits(self, other: _Group) -> bool:
+        mine, theirs = self.nodes[0], other.nodes[0]
+        return (
+            mine.outputs[0].spec.shape == theirs.outputs[0].spec.shape
+            and mine.outputs[0].device is theirs.outputs[0].device
+            and mine.settings == theirs.settings
+            and self.steps + other.steps <= MOST_STEPS
+            and len(self.inputs | other.inputs) <= MOST_INPUTS
+        )
+
+    def absorb(self, earlier: _Group) -> None:
+        self.nodes[:0] = earlier.nodes
+        self.steps += earlier.steps
+        self.inputs |= earlier.inputs
+        self.inputs.difference_update(value for node in earlier.nodes for value in node.outputs)
+
+
+def fused(body: Body) -> Body:
+    uses = Counter([*body.outputs, *(value for node in body.nodes for value in node.inputs)])
+    nodes: list[Node] = []
+    open_groups: dict[Value, _Group] = {}
+
+    def close(group: _Group) -> None:
+        for value in (value for node in group.nodes for value in node.outputs):
+            del open_groups[value]
+        nodes.append(_kernel(group.nodes, uses, body.constants))
+
+    for node in body.nodes:
+        steps = _fusable_steps(node)
+        group = None if steps is None else _Group(node, steps, body.constants)
+        for producer in dict.fromkeys(open_groups[v] for v in node.inputs if v in open_groups):
+            if group and group.fits(producer):
+                group.absorb(producer)
+            else:
+                close(producer)
+        if group is None:
+            nodes.append(node)
+        else:
+            open_groups.update((value, group) for each in group.nodes for value in each.outputs)
+    for group in dict.fromkeys(open_groups.values()):
+        close(group)
+    return Body(body.inputs, body.constants, nodes, body.outputs)
+
+
+def _is_number(value: Value, constants: dict[Value, Tensor]) -> bool:
+    return value.device is None and value in constants
+
+
+def _fusable_steps(node: Node) -> int | None:
+    """An op with no generated kernel stays alone, or it would take its neighbours' away."""
+    device = node.outputs[0].device
+    if not isinstance(node.op, Elementwise):
+        return None
+    formula = node.op.formula([value.spec for value in node.inputs], node.params)
+    if device is not None and device.can_run_kernels():
+        generator = importlib.import_module(f"pullback_kernels.elementwise.{device.kind}")
+        if not generator.supports(formula):
+            return None
+    return len(formula.steps)
+
+
+def _kernel(nodes: list[Node], uses: Counter[Value], constants: dict[Value, Tensor]) -> Node:
+    if len(nodes) == 1:
+        return nodes[0]
+    inside = Counter(value for node in nodes for value in node.inputs)
+    made = [value for node in nodes for value in node.outputs]
+    outside = [value for value in inside if value not in set(made)]
+    numbers = {value: constants[value] for value in outside if _is_number(value, constants)}
+    inputs = [value for value in outside if value not in numbers]
+    outputs = [value for value in made if uses[value] > inside[value]]
+    plain = [Node(node.op, node.inputs, node.outputs, node.params, {}) for node in nodes]
+    part = Body(inputs, numbers, plain, outputs)
+
+    names = list(dict.fromkeys(node.op.name for node in nodes))
+    op = Elementwise(f"fused({', '.join(names[:6])}{', ...' * (len(names) > 6)})", part.replay)
+    return Node(op, tuple(inputs), tuple(outputs), {}, nodes[0].settings)

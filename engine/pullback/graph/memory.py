@@ -1,0 +1,103 @@
+"""Decides where each value of a compiled body lives.
+
+A kernel's output goes in one arena for each device, at an offset that is free for its lifetime,
+or over an input that dies in that kernel. What the caller gets must outlive the call, so it is
+fresh, unless it is a variable's new value and may take the old one's place.
+"""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from pullback.core.eager import Plan
+from pullback.devices import Device
+from pullback.graph.body import Body, Node, Value
+from pullback.graph.simplify import VIEWS
+from pullback.ops.elementwise import Elementwise
+
+ALIGNMENT = 256
+
+
+@dataclasses.dataclass
+class Placement:
+    arena_bytes: dict[Device, int]
+    offsets: dict[Value, int]
+    # The input whose memory a value may take, if the caller gives it up.
+    heirs: dict[Value, Value]
+    # For each value, the one that owns its memory.
+    roots: dict[Value, Value]
+
+
+class _Arena:
+    """First fit, with neighbouring gaps joined."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self.gaps: list[tuple[int, int]] = []
+
+    def take(self, size: int) -> int:
+        for i, (start, end) in enumerate(self.gaps):
+            if end - start >= size or end == self.size:
+                self.gaps[i : i + 1] = [(start + size, end)] * (start + size < end)
+                self.size = max(self.size, start + size)
+                return start
+        self.size += size
+        return self.size - size
+
+    def give_back(self, start: int, end: int) -> None:
+        at = stop = bisect.bisect(self.gaps, (start, end))
+        if stop < len(self.gaps) and self.gaps[stop][0] == end:
+            end, stop = self.gaps[stop][1], stop + 1
+        if at and self.gaps[at - 1][1] == start:
+            start, at = self.gaps[at - 1][0], at - 1
+        self.gaps[at:stop] = [(start, end)]
+
+
+def padded_bytes(value: Value) -> int:
+    return max(-(-value.spec.size * value.spec.dtype.itemsize // ALIGNMENT), 1) * ALIGNMENT
+
+
+def place(body: Body, plans: Sequence[Plan], successors: Mapping[Value, Value]) -> Placement:
+    """`successors` gives, for each new value of a variable, the input that is its old one."""
+    roots = {value: value for value in (*body.inputs, *body.constants)}
+    ends: dict[Value, int] = {}
+    for number, node in enumerate(body.nodes):
+        roots.update((v, roots[node.inputs[0]] if node.op in VIEWS else v) for v in node.outputs)
+        ends.update((roots[value], number) for value in (*node.inputs, *node.outputs))
+    ends.update((roots[value], len(body.nodes)) for value in body.outputs)
+
+    arenas: dict[Device, _Arena] = defaultdict(_Arena)
+    offsets: dict[Value, int] = {}
+    heirs: dict[Value, Value] = {}
+    for number, (node, plan) in enumerate(zip(body.nodes, plans, strict=True)):
+        touched = dict.fromkeys(roots[value] for value in (*node.inputs, *node.outputs))
+        dying = [root for root in touched if ends[root] == number]
+        for value in node.outputs if plan.fill else ():
+            assert value.device is not None
+            spare = [old for old in dying if _may_overwrite(node, value, old, roots)]
+            if ends[value] == len(body.nodes):
+                if successors.get(value) in spare:
+                    heirs[value] = successors[value]
+                    dying.remove(successors[value])
+            elif planned := [old for old in spare if old in offsets]:
+                offsets[value] = offsets[planned[0]]
+                dying.remove(planned[0])
+            else:
+                offsets[value] = arenas[value.device].take(padded_bytes(value))
+        for root in dying:
+            if root in offsets:
+                assert root.device is not None
+                arenas[root.device].give_back(offsets[root], offsets[root] + padded_bytes(root))
+    return Placement({device: arena.size for device, arena in arenas.items()}, offsets, heirs, roots)
+
+
+def _may_overwrite(node: Node, new: Value, old: Value, roots: Mapping[Value, Value]) -> bool:
+    """Each element must be read before it is written, and through no other view."""
+    views = [value for value in node.inputs if roots[value] is old]
+    if not views or any(value is not old for value in views) or old.spec is not new.spec:
+        return False
+    pairs = zip(node.outputs, node.replaces, strict=False)
+    return isinstance(node.op, Elementwise) or any(pair == (new, old) for pair in pairs)

@@ -1,0 +1,134 @@
+"""Rewrites a body for running: no repeated work, no dead work, and constants folded.
+
+It is a replay into a trace that simplifies as it records, so it takes linear time.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core import dtypes, settings
+from pullback.core.eager import Plan, plan_for
+from pullback.core.interpreter import BOTTOM, NO_PARAMS, Params, Rule, as_tuple, on_top
+from pullback.core.op import Op
+from pullback.core.tensor import Tensor
+from pullback.graph.body import Body, Value
+from pullback.graph.trace import Trace
+from pullback.ops.creation import identity_op, stop_gradient_op
+from pullback.ops.shape import broadcast_to_op, permute_dims_op, reshape_op
+from pullback.ops.slicing import slice_op
+from pullback.ops.update import copy_op
+
+# The ops whose output is their input's memory.
+VIEWS = frozenset({reshape_op, permute_dims_op, broadcast_to_op, slice_op})
+# In elements. A folded constant may be this large, or as large as those that it comes from.
+LARGEST_NEW_CONSTANT = 1 << 16
+
+
+def compiled_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> Plan:
+    """Compiled code takes tuned kernels at all sizes, since they fill planned memory.
+
+    Single numbers are the exception, being not worth a compilation.
+    """
+    if which == "auto" and any(x.size > 1 for x in inputs):
+        which = "tuned"
+    return plan_for(op, inputs, params, which)
+
+
+class Simplifier(Trace):
+    def __init__(self) -> None:
+        super().__init__()
+        self._done: dict[Any, Any] = {}
+        # For each view, an array with no memory of its own that has its strides.
+        self._layouts: dict[Value, Any] = {}
+
+    def _identity(self, x: Tensor) -> Any:
+        return (x._spec, x._data.tobytes()) if x._device is None else id(x._data)
+
+    def attach(
+        self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
+    ) -> list[Tensor]:
+        return [x._holding(x._data) for x in values]
+
+    def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
+        if op is identity_op or op is stop_gradient_op:
+            return inputs[0]._holding(inputs[0]._data)
+        now = settings.current()
+        key = op, *map(self.value_of, inputs), *params.items(), now.kernels, now.scope
+        if key not in self._done:
+            self._done[key] = self._simplified(op, inputs, params, now.kernels)
+        result = self._done[key]
+        if type(result) is tuple:
+            return tuple([y._holding(y._data) for y in result])
+        return result._holding(result._data)
+
+    def _simplified(self, op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> Any:
+        if self._folds(op, inputs, params):
+            with on_top(BOTTOM), settings.changed(observers=()):
+                return BOTTOM.apply(op, inputs, params)
+        plan = compiled_plan(op, inputs, params, which)
+        if plan.run is None:
+            return self.expand(op, inputs, params)
+        if op in VIEWS:
+            return self._view(op, inputs[0], params)
+        if plan.fill is not None and not op.kernels[plan.choice].strided:
+            inputs = [self._contiguous(x) for x in inputs]
+        return super().apply(op, inputs, params)
+
+    def _folds(self, op: Op, inputs: Sequence[Tensor], params: Params) -> bool:
+        if any(self.owns(x) or _may_be_fault_flag(x) for x in inputs):
+            return False
+        largest = max([LARGEST_NEW_CONSTANT, *(x.size for x in inputs if all(x._data.strides))])
+        outputs = as_tuple(op._infer([x._spec for x in inputs], params))
+        return op in VIEWS or all(spec.size <= largest for spec in outputs)
+
+    def _view(self, op: Op, x: Tensor, params: Params) -> Tensor:
+        layout = self._layouts.get(x._data)
+        if layout is None:
+            layout = _contiguous_layout(x.shape)
+        assert op.reference is not None
+        try:
+            reshaped = op is reshape_op
+            layout = layout.reshape(params["shape"], copy=False) if reshaped else op.reference(layout, **params)
+        except ValueError:
+            x, layout = self._contiguous(x), _contiguous_layout(params["shape"])
+        view = super().apply(op, [x], params)
+        self._layouts[view._data] = layout
+        return view
+
+    def _contiguous(self, x: Tensor) -> Tensor:
+        """With any copy as an op of its own, to be fused, planned, and made only once."""
+        layout = self._layouts.get(x._data) if self.owns(x) else None
+        if layout is None or layout.flags.c_contiguous:
+            return x
+        return self.apply(copy_op, [x], NO_PARAMS)
+
+
+def _contiguous_layout(shape: tuple[int, ...]) -> Any:
+    strides = np.cumprod([1, *shape[:0:-1]])[::-1][: len(shape)]
+    return np.lib.stride_tricks.as_strided(np.empty(1, "u1"), shape, strides)
+
+
+def _may_be_fault_flag(x: Tensor) -> bool:
+    """The one constant whose memory changes."""
+    return x.device.kind == "cuda" and x.dtype is dtypes.int64 and not x.ndim
+
+
+def without_dead_work(body: Body) -> Body:
+    """An op that checks its input's values stays, so that bad input raises as it does eagerly."""
+    nodes = body.needed_for(body.outputs, keep=lambda node: node.op._checks_values)
+    used = {*body.outputs, *(value for node in nodes for value in node.inputs)}
+    constants = {value: x for value, x in body.constants.items() if value in used}
+    return Body(body.inputs, constants, nodes, body.outputs)
+
+
+def simplified(body: Body, known: Sequence[Tensor] = ()) -> Body:
+    """`known` are the last inputs, which become constants."""
+    trace = Simplifier()
+    unknown = body.inputs[: len(body.inputs) - len(known)]
+    with trace:
+        outputs = body.replay(*(trace.input(value.spec, value.device) for value in unknown), *known)
+    return without_dead_work(trace.finish(outputs))
