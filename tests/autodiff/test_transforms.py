@@ -35,6 +35,7 @@ TRANSFORMS = {
     "vmap": (lambda f: lambda x: pb.vmap(f)(pb.stack([2 * x, x]))[1], 0),
     "vmap-shared": (lambda f: lambda x: pb.vmap(lambda s: s * f(x))([0.25, 0.75]).sum(), 0),
     "checkpoint": (pb.checkpoint, 0),
+    "jit": (pb.jit, 0),
 }
 
 

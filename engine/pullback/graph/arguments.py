@@ -69,7 +69,11 @@ def take_apart(node: Any, leaves: list[Any]) -> Form:
         return Form(dict, tuple(node), parts)
     if isinstance(node, tuple | list):
         return Form(kind, None, tuple([take_apart(part, leaves) for part in node]))
-    if not isinstance(node, Variable) and (isinstance(node, Operand) or hasattr(kind, "__dlpack__") or hasattr(node, "strides")) and not isinstance(node, np.generic):
+    if (
+        not isinstance(node, Variable)
+        and (isinstance(node, Operand) or hasattr(kind, "__dlpack__") or hasattr(node, "strides"))
+        and not isinstance(node, np.generic)
+    ):
         return take_apart(convert.asarray(node, name="jit")._alias(), leaves)
     if kind.__hash__ is None and hasattr(node, "__eq__") and not isinstance(node, slice):
         raise TypeError(
@@ -77,7 +81,9 @@ def take_apart(node: Any, leaves: list[Any]) -> Form:
             "Use a tuple, list or dict of tensors, or something hashable"
         )
     if isinstance(node, slice):
-        return Form(slice, None, tuple(take_apart(x, leaves) for x in (node.start, node.stop, node.step)))
+        return Form(
+            slice, None, tuple(take_apart(x, leaves) for x in (node.start, node.stop, node.step))
+        )
     return Form("object", Same(node)) if kind.__hash__ is object.__hash__ else Form(kind, node)
 
 

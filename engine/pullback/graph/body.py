@@ -89,7 +89,9 @@ def _reapply(node: Node, args: list[Tensor], known: dict[Value, Tensor]) -> Sequ
 
     def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
         with _Substitution(known) as substitution:
-            return [g if g is None else substitution.of(g._tensor()) for g in rule.pull(dys, wanted)]
+            return [
+                g if g is None else substitution.of(g._tensor()) for g in rule.pull(dys, wanted)
+            ]
 
     return top().attach(args[:count], args[count:], Rule(rule.name, pull))
 

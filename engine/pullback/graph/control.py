@@ -69,15 +69,21 @@ def while_loop(test: Function, body: Function, state: Any, *, max_steps: int | N
         def bounded(now: Any, _: None) -> tuple[Any, None]:
             return cond(flag(now), step, lambda same: same, now), None
 
-        return scan(bounded, state, None, length=max_steps - steps)[0] if max_steps > steps else state
+        return (
+            scan(bounded, state, None, length=max_steps - steps)[0] if max_steps > steps else state
+        )
 
     check, advance = _Part("while_loop", flag, (state,)), _Part("while_loop", step, (state,))
     if check.staged.written:
-        raise NoValueError("while_loop: a traced test cannot assign variables or draw random numbers")
+        raise NoValueError(
+            "while_loop: a traced test cannot assign variables or draw random numbers"
+        )
     written = _written([advance])
     tested = check.pure(written, check.result)
     start = [*_read(written), *tree.leaves(state)]
-    outputs = control_ops.while_loop(lambda *xs: tested(*xs)[-1:], advance.pure(written, state), start)
+    outputs = control_ops.while_loop(
+        lambda *xs: tested(*xs)[-1:], advance.pure(written, state), start
+    )
     return tree.rebuild(state, _write(written, outputs))
 
 
@@ -111,7 +117,9 @@ def scan(
     part = _Part("scan", step, (carry, rows))
     written = _written([part])
     start = [*_read(written), *tree.leaves(carry)]
-    outputs = control_ops.scan(part.pure(written, part.result), start, tree.leaves(xs), length, reverse)
+    outputs = control_ops.scan(
+        part.pure(written, part.result), start, tree.leaves(xs), length, reverse
+    )
     return tree.rebuild(part.result, _write(written, outputs))
 
 
@@ -173,7 +181,9 @@ def _tracing() -> bool:
 def _flag(name: str, pred: Any) -> Tensor:
     tensor = convert.asarray(pred, name=name)
     if tensor.size != 1:
-        raise ShapeError(f"{name}: the condition has shape {tensor.shape}; pb.where picks by element")
+        raise ShapeError(
+            f"{name}: the condition has shape {tensor.shape}; pb.where picks by element"
+        )
     return tensor.reshape(()).astype(dtypes.bool_)
 
 
@@ -194,18 +204,26 @@ def _length(xs: Any, length: int | None) -> int:
 
 
 def _carried(what: str, new: Any, old: Any) -> Any:
-    pairs = zip(tree.matching(old, new, f"{what} a state whose part "), tree.leaves(old), strict=True)
-    new = tree.rebuild(old, [convert.asarray(x, beside=like, name=what)._alias() for x, like in pairs])
+    pairs = zip(
+        tree.matching(old, new, f"{what} a state whose part "), tree.leaves(old), strict=True
+    )
+    new = tree.rebuild(
+        old, [convert.asarray(x, beside=like, name=what)._alias() for x, like in pairs]
+    )
     _require_alike(what, new, old, "the state")
     return new
 
 
 def _require_alike(what: str, found: Any, wanted: Any, other: str) -> None:
-    pairs = zip(tree.matching(wanted, found, f"{what} a result that"), tree.leaves(wanted), strict=True)
+    pairs = zip(
+        tree.matching(wanted, found, f"{what} a result that"), tree.leaves(wanted), strict=True
+    )
     for (x, like), path in zip(pairs, tree.paths(wanted), strict=True):
         if not isinstance(x, Tensor) or x._spec is not like._spec or x.device is not like.device:
             gave = f"{x._spec} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
             error: type[Exception] = ShapeError
             if getattr(x, "shape", None) == like.shape:
                 error = DeviceError if x.dtype is like.dtype else DtypeError
-            raise error(f"{what} {gave}{f' at {path}' * bool(path)}, but {other} has {like._spec} on {like.device}")
+            raise error(
+                f"{what} {gave}{f' at {path}' * bool(path)}, but {other} has {like._spec} on {like.device}"
+            )

@@ -70,7 +70,9 @@ def closed(functions: Sequence[Flat], likes: Tensors) -> tuple[list[Body], list[
         inputs = each.body.inputs[: len(likes)]
         for other in staged:
             own = each.body.inputs[len(likes) :]
-            inputs += own if other is each else [placeholder(x._spec, x)._data for x in other.captured]
+            inputs += (
+                own if other is each else [placeholder(x._spec, x)._data for x in other.captured]
+            )
         bodies.append(Body(inputs, each.body.constants, each.body.nodes, each.body.outputs))
     return bodies, [x for each in staged for x in each.captured]
 
@@ -181,7 +183,10 @@ def while_loop(test: Flat, step: Flat, state: Tensors) -> Tensors:
         return _spread(final[count:], _floats(start))
 
     def batch(mapped: Any, *inputs: Tensor) -> Tensors:
-        start, axes = batching.all_mapped(mapped, inputs)[:count], [True] * count + [*mapped[count:]]
+        start, axes = (
+            batching.all_mapped(mapped, inputs)[:count],
+            [True] * count + [*mapped[count:]],
+        )
 
         def over(part: Body, now: Tensors) -> Tensors:
             return _mapped(part, axes, [*now, *inputs[count:]], now[0])
@@ -217,7 +222,10 @@ class _Scan:
     def op(self, keeps_carries: bool) -> Control:
         """A tape needs the carry that entered each step, so for it the op stacks those too."""
         body = self.body
-        stacked = [Value(v.spec.replace((self.length, *v.spec.shape)), v.device, None) for v in body.outputs]
+        stacked = [
+            Value(v.spec.replace((self.length, *v.spec.shape)), v.device, None)
+            for v in body.outputs
+        ]
         outputs = [*body.outputs[: self.carried], *stacked[self.carried :]]
         rules: dict[str, Any] = {"jvp": self.push, "batch": self.batch}
         if keeps_carries:
@@ -228,8 +236,12 @@ class _Scan:
 
     def with_carries_kept(self, *inputs: Tensor) -> Tensors:
         body = self.body
-        longer = Body(body.inputs, body.constants, body.nodes, body.outputs + body.inputs[: self.carried])
-        keeping = _Scan(longer, self.carried, self.varying - self.carried, self.length, self.reverse)
+        longer = Body(
+            body.inputs, body.constants, body.nodes, body.outputs + body.inputs[: self.carried]
+        )
+        keeping = _Scan(
+            longer, self.carried, self.varying - self.carried, self.length, self.reverse
+        )
         return keeping.op(True).on(inputs)[: len(body.outputs)]
 
     def run(self, program: Program, *arrays: Any) -> list[Any]:
@@ -258,12 +270,18 @@ class _Scan:
             rows, row_dys = args[carried:][: len(sliced)], args[carried + len(sliced) :]
             seeds = _spread([*args[: len(moving)], *row_dys], _floats(out))
             found = _pulled(self.body, [*rows, *fixed], needed, seeds)
-            sums = [a + b for a, b in zip(args[len(moving) : carried], found[first_total:], strict=True)]
+            sums = [
+                a + b for a, b in zip(args[len(moving) : carried], found[first_total:], strict=True)
+            ]
             return [*found[: len(moving)], *sums, *found[len(moving) : first_total]]
 
         stacked_dys = [dy for dy in dys[self.carried :] if dy is not None]
-        final = scan(step, [*moving, *totals], [*sliced, *stacked_dys], self.length, not self.reverse)
-        return _spread([*final[: len(moving)], *final[carried:], *final[len(moving) : carried]], needed)
+        final = scan(
+            step, [*moving, *totals], [*sliced, *stacked_dys], self.length, not self.reverse
+        )
+        return _spread(
+            [*final[: len(moving)], *final[carried:], *final[len(moving) : carried]], needed
+        )
 
     def push(self, tangents: Any, *inputs: Tensor, out: Tensors, wanted: Any) -> list[Any]:
         (start, xs, fixed), (_, dxs, dfixed) = self.parts(inputs), self.parts(tangents)
@@ -272,7 +290,9 @@ class _Scan:
 
         def step(*args: Tensor) -> Tensors:
             rows, drows = args[carried:][: len(xs)], args[carried + len(xs) :]
-            given = _spread([*args[count:carried], *drows], [*_floats(start), *self.parts(wanted)[1]])
+            given = _spread(
+                [*args[count:carried], *drows], [*_floats(start), *self.parts(wanted)[1]]
+            )
             outputs, found = _pushed(self.body, [*args[:count], *rows, *fixed], [*given, *dfixed])
             return [*outputs[:count], *found]
 
@@ -284,7 +304,10 @@ class _Scan:
         like, (_, xs, fixed) = inputs[mapped.index(True)], self.parts(inputs)
         start = batching.all_mapped(mapped, inputs)[: self.carried]
         axes = [True] * self.carried + [*mapped[self.carried :]]
-        rows = [moveaxis(x, 0, 1) if has else x for x, has in zip(xs, self.parts(mapped)[1], strict=True)]
+        rows = [
+            moveaxis(x, 0, 1) if has else x
+            for x, has in zip(xs, self.parts(mapped)[1], strict=True)
+        ]
 
         def step(*args: Tensor) -> Tensors:
             return _mapped(self.body, axes, [*args, *fixed], like)

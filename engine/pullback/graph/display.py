@@ -72,4 +72,6 @@ def svg(dot: str) -> str | None:
     """None without Graphviz, and then a notebook shows the text."""
     if shutil.which("dot") is None:
         return None
-    return subprocess.run(["dot", "-Tsvg"], input=dot, capture_output=True, text=True, check=True).stdout
+    return subprocess.run(
+        ["dot", "-Tsvg"], input=dot, capture_output=True, text=True, check=True
+    ).stdout

@@ -70,7 +70,9 @@ class Graph:
     def _replay(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         staged, now = self._staged, top()
         numbers = [_as_number(now.read_setting(*place)) for place in staged.numbers]
-        outputs = staged.body.replay(*inputs, *map(now.read, staged.variables), *numbers, *staged.captured)
+        outputs = staged.body.replay(
+            *inputs, *map(now.read, staged.variables), *numbers, *staged.captured
+        )
         for variable, value in zip(staged.written, outputs[len(self.outputs) :], strict=True):
             now.write(variable, value)
         for place, value in staged.assignments:
@@ -114,7 +116,9 @@ class Graph:
 
     def _listing(self) -> display.Listing:
         names, body = self._names(), self._staged.body
-        targets = dict(zip(self._staged.variables, list(names.values())[len(self.inputs) :], strict=False))
+        targets = dict(
+            zip(self._staged.variables, list(names.values())[len(self.inputs) :], strict=False)
+        )
         written = [targets[variable] for variable in self._staged.written]
         return display.Listing(without_dead_work(body), names, written)
 

@@ -130,7 +130,12 @@ class Entry:
     @functools.cached_property
     def program(self) -> Program:
         staged = self.staged
-        first = len(staged.body.inputs) - len(staged.captured) - len(staged.numbers) - len(staged.variables)
+        first = (
+            len(staged.body.inputs)
+            - len(staged.captured)
+            - len(staged.numbers)
+            - len(staged.variables)
+        )
         places = {variable: i for i, variable in enumerate(staged.variables, first)}
         written = enumerate(staged.written, len(staged.body.outputs) - len(staged.written))
         with on_top(BOTTOM):
@@ -170,7 +175,9 @@ class Entry:
             body, written = self.staged.body, len(self.staged.written)
             try:
                 with on_top(BOTTOM):
-                    self._splits[wanted] = Split(self.name, body, len(body.outputs) - written, wanted)
+                    self._splits[wanted] = Split(
+                        self.name, body, len(body.outputs) - written, wanted
+                    )
             except DerivativeError:  # which is an error only if that gradient is asked for
                 self._splits[wanted] = None
         return self._splits[wanted]

@@ -91,7 +91,9 @@ def place(body: Body, plans: Sequence[Plan], successors: Mapping[Value, Value]) 
             if root in offsets:
                 assert root.device is not None
                 arenas[root.device].give_back(offsets[root], offsets[root] + padded_bytes(root))
-    return Placement({device: arena.size for device, arena in arenas.items()}, offsets, heirs, roots)
+    return Placement(
+        {device: arena.size for device, arena in arenas.items()}, offsets, heirs, roots
+    )
 
 
 def _may_overwrite(node: Node, new: Value, old: Value, roots: Mapping[Value, Value]) -> bool:

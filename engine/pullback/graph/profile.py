@@ -60,13 +60,17 @@ class Profile:
         totals: dict[tuple[str, str], Row] = {}
         for row, *_ in self._events:
             old = totals.get(row[:2], Row(*row[:2], 0, 0.0, 0))
-            totals[row[:2]] = Row(*row[:2], old.calls + 1, old.seconds + row.seconds, old.bytes + row.bytes)
+            totals[row[:2]] = Row(
+                *row[:2], old.calls + 1, old.seconds + row.seconds, old.bytes + row.bytes
+            )
         return sorted(totals.values(), key=lambda row: -row.seconds)
 
     def __str__(self) -> str:
         rows = self.rows()
         total, width = sum(row.seconds for row in rows), max([2, *(len(row.name) for row in rows)])
-        lines = [f"{'op':<{width}}  {'kernel':<10} {'calls':>6} {'ms':>10} {'%':>5} {'MB':>10} {'GB/s':>7}"]
+        lines = [
+            f"{'op':<{width}}  {'kernel':<10} {'calls':>6} {'ms':>10} {'%':>5} {'MB':>10} {'GB/s':>7}"
+        ]
         lines += [
             f"{name:<{width}}  {kernel:<10} {calls:>6} {1e3 * seconds:>10.3f} "
             f"{100 * seconds / total:>5.1f} {size / 1e6:>10.2f} {size / seconds / 1e9:>7.1f}"
@@ -78,8 +82,14 @@ class Profile:
         """Writes each call in Chrome's trace format, for Perfetto or chrome://tracing."""
         events = [
             {
-                **{"name": row.name, "cat": row.kernel, "ph": "X", "pid": os.getpid(), "tid": thread},
-                **{"ts": 1e6 * (start - self._events[0].start), "dur": 1e6 * row.seconds},
+
+                    "name": row.name,
+                    "cat": row.kernel,
+                    "ph": "X",
+                    "pid": os.getpid(),
+                    "tid": thread
+                ,
+                "ts": 1e6 * (start - self._events[0].start), "dur": 1e6 * row.seconds,
                 "args": {"inputs": shapes, "bytes": row.bytes},
             }
             for row, start, thread, shapes in self._events

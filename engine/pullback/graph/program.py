@@ -104,7 +104,9 @@ class _Frame:
         if plan.fill is None:
             self.steps.append(functools.partial(self._by_reference, node, plan))
         elif inputs_fixed and all(value in self.fixed for value in node.outputs):
-            inputs, outputs = ([self.fixed[v] for v in each] for each in (node.inputs, node.outputs))
+            inputs, outputs = (
+                [self.fixed[v] for v in each] for each in (node.inputs, node.outputs)
+            )
             self.steps.append(functools.partial(plan.fill, inputs, outputs, node.params))
         else:
             self.steps.append(functools.partial(self._by_kernel, node, plan))
@@ -126,9 +128,13 @@ class _Frame:
         assert plan.run is not None
         inputs = self._arrays(node.inputs)
         results = plan.run(*inputs, **node.params)
-        for value, array in zip(node.outputs, [results] if type(plan.outputs) is Spec else results, strict=True):
+        for value, array in zip(
+            node.outputs, [results] if type(plan.outputs) is Spec else results, strict=True
+        ):
             # A reference may hand back part of an input, whose memory will be used again.
-            borrowed = value.device and node.op not in VIEWS and any(_overlap(array, x) for x in inputs)
+            borrowed = (
+                value.device and node.op not in VIEWS and any(_overlap(array, x) for x in inputs)
+            )
             self.passing[value] = array.copy(order="C") if borrowed else array
 
     def _drop(self, values: set[Value]) -> None:

@@ -16,10 +16,7 @@ Function = Callable[..., Any]
 
 _RENAMED = {"fabs": "abs"}
 # Those whose meaning on floats is that of Pullback's function of the same name.
-_SAME = (
-    "acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf exp expm1 fabs floor hypot "
-    "isfinite isinf isnan log10 log1p log2 pow sin sinh sqrt tan tanh trunc"
-).split()
+_SAME = ["acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "ceil", "copysign", "cos", "cosh", "erf", "exp", "expm1", "fabs", "floor", "hypot", "isfinite", "isinf", "isnan", "log10", "log1p", "log2", "pow", "sin", "sinh", "sqrt", "tan", "tanh", "trunc"]
 
 
 def _extreme(name: str) -> Function:
@@ -116,7 +113,9 @@ def rebound(value: Any, copies: dict[Any, Any] | None = None) -> Any:
     if value not in copies:
         scope = {**value.__globals__, "__builtins__": _BUILTINS}
         cells = tuple(types.CellType() for _ in value.__closure__ or ())
-        copy = copies[value] = types.FunctionType(value.__code__, scope, None, value.__defaults__, cells)
+        copy = copies[value] = types.FunctionType(
+            value.__code__, scope, None, value.__defaults__, cells
+        )
         copy.__kwdefaults__ = value.__kwdefaults__
         scope.update((n, rebound(scope[n], copies)) for n in _names(value.__code__) & scope.keys())
         for cell, original in zip(cells, value.__closure__ or (), strict=True):

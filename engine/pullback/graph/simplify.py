@@ -92,7 +92,11 @@ class Simplifier(Trace):
         assert op.reference is not None
         try:
             reshaped = op is reshape_op
-            layout = layout.reshape(params["shape"], copy=False) if reshaped else op.reference(layout, **params)
+            layout = (
+                layout.reshape(params["shape"], copy=False)
+                if reshaped
+                else op.reference(layout, **params)
+            )
         except ValueError:
             x, layout = self._contiguous(x), _contiguous_layout(params["shape"])
         view = super().apply(op, [x], params)

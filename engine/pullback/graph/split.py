@@ -29,7 +29,11 @@ def replay_and_pull(
     found = recorder.pull(seeds, sources, keep=False)
 
     def gradient(x: Tensor) -> Tensor:
-        return found[x._id] if type(found.get(x._id)) is SparseRows else gradient_or_zeros(found.get(x._id), x)
+        return (
+            found[x._id]
+            if type(found.get(x._id)) is SparseRows
+            else gradient_or_zeros(found.get(x._id), x)
+        )
 
     return outputs, [gradient(x) if needed else None for x, needed in zip(own, wanted, strict=True)]
 
@@ -41,7 +45,10 @@ class Split:
         self.name, self.body, self.results = name, body, results
         trace = Simplifier()
         inputs = [trace.input(value.spec, value.device) for value in body.inputs]
-        dys = [trace.input(v.spec, v.device) if v.spec.inexact else None for v in body.outputs[:results]]
+        dys = [
+            trace.input(v.spec, v.device) if v.spec.inexact else None
+            for v in body.outputs[:results]
+        ]
         leaves: list[Tensor] = []
         with trace:
             outputs, gradients = replay_and_pull(body, inputs, wanted, dys)
@@ -56,7 +63,9 @@ class Split:
         read = dict.fromkeys([*grads, *(value for node in backward for value in node.inputs)])
         saved = [value for value in read if value in available]
         self.forward = Program(without_dead_work(Body(ins, both.constants, forward, outs + saved)))
-        self.backward = Program(without_dead_work(Body(saved + seeds, both.constants, backward, grads)))
+        self.backward = Program(
+            without_dead_work(Body(saved + seeds, both.constants, backward, grads))
+        )
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         inputs, count = [x._alias() for x in inputs], len(self.body.outputs)
@@ -67,7 +76,9 @@ class Split:
             if top() is not BOTTOM:  # the backward pass is itself being transformed
                 return replay_and_pull(self.body, inputs, wanted, dys)[1]
             found = self.backward.run([*saved, *(dy._data for dy in dys if dy is not None)])
-            gradients = arguments.put_together(self.form, iter(self.backward.tensors(found)), traced=False)
+            gradients = arguments.put_together(
+                self.form, iter(self.backward.tensors(found)), traced=False
+            )
             return [g if needed else None for g, needed in zip(gradients, wanted, strict=True)]
 
         results = top().attach(outputs[: self.results], inputs, Rule(self.name, pull))

@@ -123,9 +123,13 @@ class Trace(Interpreter):
                 f"at {users_line()}\nUse pb.cond or pb.where to branch and pb.while_loop to loop, "
                 "or pass it as an int or a bool, which is static"
             )
-        used = {v: self.below.concrete(x, use) for v, x in self.body.constants.items() if v in needed}
+        used = {
+            v: self.below.concrete(x, use) for v, x in self.body.constants.items() if v in needed
+        }
         with on_top(BOTTOM):
-            return Body(inputs, used, nodes, [tensor._data]).replay(*map(self.examples.get, inputs))[0]  # type: ignore[arg-type]
+            return Body(inputs, used, nodes, [tensor._data]).replay(
+                *map(self.examples.get, inputs)
+            )[0]  # type: ignore[arg-type]
 
     def finish(self, outputs: Sequence[Tensor]) -> Body:
         self.body.outputs = [self.value_of(y) for y in outputs]

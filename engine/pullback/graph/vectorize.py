@@ -57,7 +57,9 @@ def vectorize(f: Function) -> Function:
     def mapped(*args: Any, **kwargs: Any) -> Any:
         signature.bind(*args, **kwargs)
         inputs = convert.promoted(name, *args, *kwargs.values(), numbers=True)
-        return top().apply(op_for(tuple(x.dtype for x in inputs), len(args), tuple(kwargs)), inputs, {})
+        return top().apply(
+            op_for(tuple(x.dtype for x in inputs), len(args), tuple(kwargs)), inputs, {}
+        )
 
     return mapped
 
@@ -73,7 +75,9 @@ def _elementwise(name: str, body: Body) -> Op:
         return pull(None)[0]._conj()
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-    signature = inspect.Signature([inspect.Parameter(f"x{i}", kind) for i in range(len(body.inputs))])
+    signature = inspect.Signature(
+        [inspect.Parameter(f"x{i}", kind) for i in range(len(body.inputs))]
+    )
     slopes = [functools.partial(slope, i) for i in range(len(body.inputs))]
     for function in (formula, *slopes):
         function.__signature__ = signature  # type: ignore[attr-defined]

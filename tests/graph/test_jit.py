@@ -1,0 +1,232 @@
+import inspect
+import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn, optim
+from pullback.cli import cnn
+from pullback.graph import jit
+
+
+def counted(f):
+    """The compiled function, and a list that grows with each trace."""
+    traces = []
+    return pb.jit(lambda *args, **kwargs: traces.append(0) or f(*args, **kwargs)), traces
+
+
+def kernels_of(call):
+    call()
+    with pb.profile() as found:
+        call()
+    return {row.name: row.calls for row in found.rows() if row.bytes}
+
+
+def test_results_are_fresh():
+    f = pb.jit(lambda x: x + 1)
+    a, b = f(1.0), f(2.0)
+    g = pb.jit(lambda x: (x * 2).reshape(2, -1).T)
+    c, d = g(pb.ones(64)), g(pb.zeros(64))
+    assert (a.item(), b.item(), c.numpy().min(), d.numpy().max()) == (2, 3, 2, 0)
+
+
+def test_floats_are_traced_and_behave_as_floats(device):
+    f, traces = counted(lambda x, s, *, power: (x * (1 - s / 2) ** power, pb.sin(s), s))
+    for dtype in "float64", "float32":
+        for s in 0.1, 0.7:
+            y, sine, same = f(pb.ones(3, dtype), s, power=3)
+            assert (y.dtype, y.device, sine.dtype) == (dtype, device, "float32")
+            assert y[0].item() == pytest.approx((1 - s / 2) ** 3, rel=2 * np.finfo(dtype).eps)
+            assert same.item() == np.float32(s)
+    assert len(traces) == 2
+
+
+def test_static_arguments_and_containers():
+    f, traces = counted(
+        lambda p, shape, mode: {"y": [p["x"].reshape(shape)], "mode": mode, "no": None}
+    )
+    for mode in 1, True, "a", None, 1:
+        result = f({"x": np.ones(6)}, (2, 3), mode)
+        assert (result["y"][0].shape, result["no"]) == ((2, 3), None)
+        assert result["mode"] is mode
+    assert len(traces) == 4
+    with pytest.raises(TypeError, match="neither traced nor static"):
+        f({"x": np.ones(6)}, 6, {1})
+
+
+def test_training_gives_the_eager_losses_with_a_changing_rate(device):
+    rng = np.random.default_rng(0)
+    images, labels = rng.normal(size=(6, 8, 8, 1)).astype("f"), rng.integers(0, 10, 6)
+
+    def losses(compile_):
+        weights, adam = [pb.Variable(w) for w in cnn.initial_weights(8, 8, 10)], optim.Adam()
+        step, found = compile_(lambda x, y: cnn.train_step(weights, adam, x, y)), []
+        for rate in 1e-3, 3e-3, 0.0, 1e-3, 1e-3:
+            adam.lr = rate
+            with pb.device("cpu"):  # NumPy arguments follow the weights
+                found.append(step(images, labels))
+        return [loss.item() for loss in found]
+
+    eager = losses(lambda f: f)
+    np.testing.assert_allclose(losses(pb.jit), eager, 1e-4)
+    assert eager[2] == eager[3] != eager[4]
+
+
+def test_variables_are_live_and_spare_what_was_read(device):
+    w = pb.Variable(pb.ones(1 << 15))
+
+    @pb.jit
+    def bump(by):
+        old = w[:2]
+        w.assign(w + by)
+        return old, w[0] * 2
+
+    held, (old, doubled) = pb.asarray(w), bump(1.0)
+    bump(1.0)
+    w.assign(w * 10)
+    assert bump(1.0)[0].tolist() == [30, 30]
+    assert (held[0].item(), old.tolist(), doubled.item(), w[0].item()) == (1, [1, 1], 4, 31)
+
+
+def test_variables_as_arguments_swapped_and_made_inside():
+    @pb.jit
+    def swap(a, b):
+        spare = pb.Variable(a * 1)
+        a.assign(b)
+        spare += 1
+        b.assign(spare)
+
+    a, b = pb.Variable([1.0, 1.0]), pb.Variable([5.0, 5.0])
+    swap(a, b)
+    swap(a, b)
+    swap(b, a)
+    assert (a[0].item(), b[0].item()) == (7, 2)
+
+
+def test_a_bad_label_changes_no_variable_even_if_the_loss_is_unused(device):
+    w, sgd = pb.Variable(pb.ones((2, 3))), optim.SGD(1.0)
+
+    @pb.jit
+    def step(labels):
+        sgd.apply_gradients(sgd.compute_gradients(lambda: nn.cross_entropy(w, labels), [w]))
+
+    step(np.array([0, 1]))
+    before = w.numpy()
+    with pytest.raises(IndexError, match="label 3"):
+        step(np.array([0, 3]))
+        w.numpy()
+    np.testing.assert_array_equal(w.numpy(), before)
+
+
+def test_a_branch_on_a_traced_value_points_at_the_line():
+    @pb.jit
+    def f(x):
+        return x if x > 0 else -x
+
+    line = inspect.currentframe().f_lineno - 2
+    for _ in range(2):  # nothing is cached
+        with pytest.raises(
+            pb.NoValueError, match=rf"(?s)test_jit.py:{line}: return x if.*pb\.cond"
+        ):
+            f(1.0)
+    with pytest.raises(pb.NoValueError, match=r"(?s)depends on the data.*pb\.where"):
+        pb.jit(lambda x: x[x > 0])(pb.ones(2))
+    assert pb.jit(lambda x: x * pb.arange(4).sum().item())(1.0).item() == 6
+
+
+def test_a_traced_tensor_that_escapes_is_an_error():
+    kept = []
+    pb.jit(lambda x: kept.append(x * 2) or x)(pb.ones(2))
+    for use in lambda: kept[0] + 1, kept[0].numpy, lambda: pb.jit(lambda: kept[0] + 1)():
+        with pytest.raises(pb.NoValueError, match="used outside"):
+            use()
+
+
+def test_retracing_warns_once_and_the_cache_is_bounded():
+    f = pb.jit(lambda x, options: x)
+    with pytest.warns(pb.RetraceWarning, match=r"args\[1\]\['n'\] was 6 and is now 7") as caught:
+        for n in range(100):
+            f(pb.ones(1), {"n": n})
+    assert (len(caught), len(f._entries)) == (1, jit.MOST_TRACES_KEPT)
+
+
+def test_calls_from_several_threads():
+    total = pb.Variable(pb.zeros(1 << 16))
+    pure = pb.jit(lambda x: ((x + 1).reshape(256, 256) @ pb.ones((256, 4))).max())
+    add = pb.jit(lambda: total.assign(total + 1))
+
+    def work(n):
+        return {add() is total and pure(pb.full(1 << 16, float(n))).item() for _ in range(25)}
+
+    with ThreadPoolExecutor(6) as pool:
+        assert list(pool.map(work, range(6))) == [{256 * (n + 1)} for n in range(6)]
+    assert set(total.tolist()) == {150}
+
+
+def test_dead_repeated_and_constant_work_goes_and_chains_fuse(device):
+    @pb.jit
+    def f(x):
+        pb.cumulative_sum(x)
+        return pb.tanh(x * pb.exp(pb.arange(5.0)) + x.sum()) / x.sum()
+
+    x = pb.ones(5)
+    assert kernels_of(lambda: f(x)) == {"sum": 1, "fused(multiply, add, tanh, divide)": 1}
+
+
+def test_under_a_tape_both_passes_are_compiled(device):
+    w, (f, traces) = pb.Variable([1.0, 2.0]), counted(lambda x: pb.sin(pb.exp(x * w) + 1))
+
+    def gradient():
+        with pb.Tape() as tape:
+            y = f(np.float32([0.5, 0.25]))
+        return tape.gradient(y, w)
+
+    assert sum(kernels_of(gradient).values()) == 2
+    expected = np.cos(np.exp(0.5) + 1) * np.exp(0.5) * np.array([0.5, 0.25])
+    np.testing.assert_allclose(gradient().numpy(), expected, 1e-5)
+    assert len(traces) == 1
+
+
+def test_a_closed_over_tensor_gets_its_gradient():
+    box = {}
+    f = pb.jit(lambda: box["x"] ** 2)
+
+    def through_the_closure(x):
+        box["x"] = x
+        return f()
+
+    assert [pb.grad(through_the_closure)(x).item() for x in (1.0, 3.0)] == [2, 6]
+
+
+def test_a_checkpoint_is_not_optimized_away():
+    x = pb.ones((8, 8))
+    plain, again = (
+        pb.jit(pb.value_and_grad(t(lambda x: pb.sin(x @ x)))) for t in (lambda f: f, pb.checkpoint)
+    )
+    assert kernels_of(lambda: again(x))["matmul"] == kernels_of(lambda: plain(x))["matmul"] + 1
+
+
+def test_a_steady_step_allocates_no_array(monkeypatch):
+    weights, adam = [pb.Variable(w) for w in cnn.initial_weights(16, 16, 10)], optim.Adam()
+    step = pb.jit(lambda x, y: cnn.train_step(weights, adam, x, y))
+    batch = pb.ones((64, 16, 16, 1)), pb.zeros(64, "int64")
+    for _ in range(3):
+        step(*batch)
+    from pullback_kernels.runtime.cpu import memory
+
+    monkeypatch.setattr(memory, "SMALLEST_POOLED", 1 << 60)  # so that tracemalloc sees it all
+    tracemalloc.start()
+    step(*batch)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 32 << 10
+
+
+def test_a_users_reference_that_returns_its_input():
+    same = pb.Op("same", lambda x: x, reference=lambda x: x)
+    f = pb.jit(lambda x: (same(x + 1), ((x + 2) @ x + 1) @ x))
+    first = f(pb.ones((4, 4)))[0]
+    f(pb.zeros((4, 4)))
+    assert (first.numpy() == 2).all()

@@ -1,0 +1,32 @@
+"""The samples of every built-in op, under jit."""
+
+import pytest
+
+import pullback as pb
+from pullback.ops.registry import builtin_ops
+from pullback.testing.op_checks import check_compiled
+from pullback.testing.samples import trials
+
+OPS = builtin_ops()
+every_op = pytest.mark.parametrize("op", OPS.values(), ids=OPS.keys())
+
+
+def check(op):
+    for trial in trials(op, [pb.float32]):
+        if trial.sample.error:
+            with pytest.raises(trial.sample.error, match=op.name):
+                [y.numpy() for y in pb.jit(trial.call)(*trial.tensors())]
+        else:
+            check_compiled(trial)
+
+
+@every_op
+def test_on_the_references(op):
+    with pb.kernels("reference"):
+        check(op)
+
+
+@every_op
+@pytest.mark.sampled(10)
+def test_on_tuned_kernels(op, device):
+    check(op)
