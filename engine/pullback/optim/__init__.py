@@ -1,6 +1,21 @@
-"""Optimizers."""
+"""Optimizers, schedules for their learning rate, and gradient clipping."""
 
+from pullback.optim import schedules
 from pullback.optim.base import Optimizer
-from pullback.optim.rules import SGD, Adam
+from pullback.optim.clipping import clip_by_global_norm, clip_by_value, global_norm
+from pullback.optim.optimizers import SGD, Adagrad, Adam, AdamW, RMSprop
+from pullback.optim.rows import write_rows
 
-__all__ = ["SGD", "Adam", "Optimizer"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "Optimizer",
+    "RMSprop",
+    "clip_by_global_norm",
+    "clip_by_value",
+    "global_norm",
+    "schedules",
+    "write_rows",
+]

@@ -1,61 +1,231 @@
 """What all optimizers share."""
 
-import math
-from collections.abc import Callable, Iterable
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pullback.autodiff.tape import Tape
-from pullback.core import live
+from pullback.core import convert, dtypes, live
+from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
-from pullback.errors import DtypeError
+from pullback.errors import DtypeError, ShapeError
 from pullback.ops.creation import zeros
+from pullback.optim import checks
+from pullback.optim.rows import add_gradients, distinct, parts_of
+from pullback.optim.schedules import Schedule
+from pullback.optim.state import Memory, Record, entry
 
 
-def in_range(optimizer: object, name: str, value: float, below: float = math.inf) -> float:
-    if not 0 <= value < below:
-        raise ValueError(f"{type(optimizer).__name__}: {name} is {value}, not in [0, {below})")
-    return float(value)
+class _LearningRate(live.Number):
+    """Takes a number or a schedule, and gives the rate of the coming step."""
+
+    def __get__(self, owner: Any, kind: type | None = None) -> Any:
+        if owner is None or owner._schedule is None:
+            return super().__get__(owner, kind)
+        return owner._scheduled_rate() if owner._rate is None else owner._rate._alias()
+
+    def __set__(self, owner: Any, value: Any) -> None:
+        if not callable(value):
+            super().__set__(owner, value)
+        schedule = value if callable(value) else None
+        if "_schedule" not in vars(owner) or owner._schedule is not schedule:
+            owner._schedule = schedule
 
 
 class Optimizer:
-    """Moves variables against their gradients. A subclass defines `apply_dense`."""
+    """Moves variables against their gradients.
 
-    # The learning rate, which may be set between steps.
-    lr = live.Number(in_range)
+    A subclass defines `apply_dense` and, if it wants, `apply_sparse`, and keeps its state in
+    `slot`s. `lr` may be set between steps, to a number or to a schedule: a function from the count
+    of steps taken to the rate. With a schedule, reading `lr` gives a tensor of shape ().
+    """
 
-    def __init__(self, lr: float) -> None:
+    lr = _LearningRate(checks.rate)
+    _schedule: live.Setting[Schedule | None] = live.Setting()
+
+    def __init__(self, lr: float | Schedule) -> None:
+        self._memory = Memory()
+        # While a variable is stepped, the schedule's rate in its dtype and on its device.
+        self._rate: Tensor | None = None
         self.lr = lr
-        self._slots: dict[Variable, dict[str, Variable]] = {}
+
+    @property
+    def steps(self) -> Tensor:
+        """How many steps `apply_gradients` has taken."""
+        return self._memory.steps()
 
     def compute_gradients(
         self, loss_fn: Callable[[], Any], variables: Iterable[Variable]
     ) -> list[tuple[Tensor, Variable]]:
-        """The pairs of gradient and variable for `loss_fn()`, to be edited or applied."""
-        variables = list(variables)
+        """The pairs of gradient and variable for `loss_fn()`, to be edited or applied.
+
+        A variable that is listed twice gets one pair, since pairs for one variable are summed.
+        """
+        if not callable(loss_fn):
+            raise TypeError(
+                "compute_gradients: takes a function that computes the loss, not "
+                f"{type(loss_fn).__name__}. Write `lambda: loss(...)`"
+            )
+        sources = list(dict.fromkeys(_variables("compute_gradients", variables)))
         with Tape() as tape:
             loss = loss_fn()
-        return list(zip(tape.gradient(loss, variables), variables, strict=True))
+        return list(zip(tape.gradient(loss, sources), sources, strict=True))
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
-        """Takes one step for each `(gradient, variable)`. If any pair is wrong, none is applied."""
-        for gradient, variable in [_checked(pair) for pair in pairs]:
-            self.apply_dense(gradient, variable)
+        """Takes one step with these `(gradient, variable)`. If any pair is wrong, none is applied.
+
+        A variable that is listed twice is stepped once, on the sum of its gradients.
+        """
+        gradients: dict[Variable, Tensor] = {}
+        for gradient, variable in map(_checked, pairs):
+            earlier = gradients.get(variable)
+            gradients[variable] = gradient if earlier is None else add_gradients(earlier, gradient)
+        if not gradients:
+            return
+        self._memory.meet("apply_gradients", gradients)
+        rate = None if self._schedule is None else self._scheduled_rate()
+        try:
+            for variable, gradient in gradients.items():
+                if rate is not None:
+                    dtype = dtypes.real_part(checks.working_dtype(variable.dtype))
+                    self._rate = convert.asarray(rate, dtype, variable.device)
+                if (parts := parts_of(gradient)) and self._steps_sparsely():
+                    self._apply_repeated_rows(*parts, variable)
+                else:
+                    self.apply_dense(gradient._tensor(), variable)
+        finally:
+            self._rate = None
+        self._memory.count_step()
 
     def apply_dense(self, gradient: Tensor, variable: Variable) -> None:
         """Updates one variable from a gradient of its shape, dtype and device."""
         raise NotImplementedError(f"{type(self).__name__} must define apply_dense")
 
+    def apply_sparse(self, rows: Tensor, values: Tensor, variable: Variable) -> None:
+        """Updates one variable from a gradient that is `values[i]` in row `rows[i]`, and else zero.
+
+        `rows` ascend and hold no duplicates. A class gets sparse gradients only if it defines this
+        beside its `apply_dense`, or after it. `write_rows` stores the new rows in place.
+        """
+        dense = zeros(variable.shape, variable.dtype, device=variable.device)
+        dense[rows] = values
+        self.apply_dense(dense, variable)
+
     def slot(self, variable: Variable, name: str, shape: Any = None, dtype: Any = None) -> Variable:
-        """The state of this name that goes with a variable. It starts as zeros."""
-        slots = self._slots.setdefault(variable, {})
-        if name not in slots:
-            shape = variable.shape if shape is None else shape
-            slots[name] = Variable(zeros(shape, dtype or variable.dtype, device=variable.device))
-        return slots[name]
+        """The state of this name that goes with a variable. It starts as zeros, and is saved.
+
+        By default it has the variable's shape and dtype, but float32 for half precision.
+        """
+        dtype = checks.working_dtype(variable.dtype) if dtype is None else dtypes.as_dtype(dtype)
+        spec = Spec.of(variable.shape, dtype) if shape is None else Spec(shape, dtype)
+        return self._memory.slot(variable, name, spec)
+
+    def state(self) -> dict[str, Any]:
+        """A snapshot of the hyperparameters, the count of steps and the slots, for `load_state`.
+
+        It is a nested dict of tensors and plain values, which later steps do not change.
+        """
+        settings = {name: getattr(self, name) for name in self._settings()}
+        return {
+            "class": type(self).__name__,
+            "settings": {**settings, "lr": self.lr if self._schedule is None else "schedule"},
+            "steps": self.steps,
+            "variables": {str(i): each.saved() for i, each in enumerate(self._memory.records())},
+        }
+
+    def load_state(
+        self, state: Mapping[str, Any], variables: Iterable[Variable] | None = None
+    ) -> None:
+        """Restores all of what `state()` gave, or raises and changes nothing.
+
+        Slots go to `variables`, which are listed in the order in which the saved optimizer first
+        saw them. By default they go to the variables in the order in which this one first sees
+        them, and those that it has not seen yet are checked by the step that brings them.
+        """
+        kind = entry(state, "class", "the state", str)
+        if kind != type(self).__name__:
+            raise ValueError(f"load_state: the state is from {kind}, not {type(self).__name__}")
+        settings = self._checked_settings(entry(state, "settings", "the state", Mapping))
+        steps = convert.asarray(entry(state, "steps", "the state"), name="load_state")
+        if steps._spec is not Spec.of((), dtypes.int64):
+            raise ValueError(f"load_state: the count of steps is {steps._spec}, not one int64")
+        saved = entry(state, "variables", "the state", Mapping)
+        records = [
+            Record.parse(entry(saved, str(i), "the list of variables"), f"variable {i}")
+            for i in range(len(saved))
+        ]
+        for number, record in enumerate(records):
+            self._check_record(number, record)
+        order = list(self._memory.slots)
+        if variables is not None:
+            order = list(dict.fromkeys(_variables("load_state", variables)))
+            if records and len(order) != len(records):
+                raise ValueError(
+                    f"load_state: the state is for {len(records)} variables, not {len(order)}"
+                )
+        self._memory.load(steps, records, order)
+        for name, value in settings.items():
+            setattr(self, name, value)
+
+    def _check_record(self, number: int, record: Record) -> None:
+        """Raises if the slots are not those of this class."""
+
+    def _settings(self) -> dict[str, live.Setting[Any]]:
+        members = inspect.getmembers(type(self), lambda member: isinstance(member, live.Setting))
+        return {name: each for name, each in members if not name.startswith("_")}
+
+    def _checked_settings(self, saved: Mapping[str, Any]) -> dict[str, Any]:
+        values = {}
+        for name, setting in self._settings().items():
+            value = entry(saved, name, "the dict of settings")
+            if name != "lr" or value != "schedule":
+                values[name] = setting.check(self, name, value) if setting.check else value
+            elif self._schedule is None:
+                raise ValueError(
+                    "load_state: the saved optimizer had a schedule, which is code and so is not "
+                    "saved. Give this one the same schedule as its lr first"
+                )
+        return values
+
+    def _scheduled_rate(self) -> Tensor:
+        assert self._schedule is not None
+        count = self.steps.astype(dtypes.float64)
+        name = f"{type(self).__name__}: the schedule"
+        rate = convert.asarray(self._schedule(count), beside=count, name=name)
+        if rate.ndim:
+            raise ShapeError(f"{name} must give one number, not the shape {rate.shape}")
+        return rate
+
+    def _steps_sparsely(self) -> bool:
+        """Not if `apply_dense` was replaced alone, as the old `apply_sparse` would bypass it."""
+        for scope in map(vars, (self, *type(self).__mro__)):
+            if "apply_dense" in scope or "apply_sparse" in scope:
+                return "apply_sparse" in scope
+        return False
+
+    def _apply_repeated_rows(self, rows: Tensor, values: Tensor, variable: Variable) -> None:
+        self.apply_sparse(*distinct(rows, values), variable)
 
 
-def _checked(pair: tuple[Any, Variable]) -> tuple[Tensor, Variable]:
+def _variables(name: str, given: Iterable[Variable]) -> list[Variable]:
+    if isinstance(given, Variable):
+        return [given]
+    found = list(given.values() if isinstance(given, Mapping) else given)
+    for each in found:
+        if not isinstance(each, Variable):
+            raise TypeError(f"{name}: takes variables, but one is a {type(each).__name__}")
+    return found
+
+
+def _checked(pair: Any) -> tuple[Tensor, Variable]:
+    if not isinstance(pair, tuple | list) or len(pair) != 2:
+        raise TypeError(
+            "apply_gradients: takes pairs of (gradient, variable), as from zip(gradients, "
+            f"variables), but one item is a {type(pair).__name__}"
+        )
     gradient, variable = pair
     if not isinstance(variable, Variable):
         raise TypeError(
@@ -64,4 +234,7 @@ def _checked(pair: tuple[Any, Variable]) -> tuple[Tensor, Variable]:
         )
     if not variable._spec.inexact:
         raise DtypeError(f"apply_gradients: {variable._label()} is {variable.dtype}, not a float")
-    return variable._conform("apply_gradients", gradient), variable
+    fits = parts_of(gradient) and gradient._spec is variable._spec
+    if not (fits and gradient.device is variable.device):
+        gradient = variable._conform("apply_gradients", gradient)
+    return gradient._alias(), variable

@@ -1,95 +1,166 @@
-"""The update rules. Each is one fused kernel that updates a variable and its state in place."""
+"""The update rules, each one fused kernel from a variable and its state to their new values.
 
-import math
+A rule takes the variable, its state and the gradient, and then numbers. Decay rates come as
+logarithms, from which `1 - beta` and `1 - beta**steps` keep their precision in float32.
+"""
+
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from pullback.core.dtypes import int64
+from pullback.core import dtypes
+from pullback.core.interpreter import as_tuple
 from pullback.core.op import Function
 from pullback.core.sample import Sample
 from pullback.core.tensor import Tensor
-from pullback.core.variable import Variable
+from pullback.ops.arithmetic import from_parts, imag, real, strong_multiply
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.exponential import expm1, sqrt
 from pullback.ops.registry import builtin
-from pullback.ops.update import update
-from pullback.optim.base import Optimizer, in_range
+from pullback.optim.checks import working_dtype
 
 
-def _rule(tensors: int, *numbers: float) -> Callable[[Function], Elementwise]:
-    """Makes an op of a formula whose first inputs are tensors. `numbers` sample the rest."""
+def _rule(arrays: int, *examples: float) -> Callable[[Function], Elementwise]:
+    """Makes an op of a formula whose first inputs are arrays. `examples` sample the numbers.
+
+    The formula sees real values of at least float32: a complex one is two real ones.
+    """
 
     def samples(rng: Any) -> list[Sample]:
-        small, large = (rng.uniform(0.5, 2, (tensors, size)) for size in (5, 70001))
-        return [Sample(*small, *numbers), Sample(*large, *numbers).values_only()]
+        small, large = (rng.uniform(0.5, 2, (arrays, size)) for size in (3, 70001))
+        return [Sample(*small, *examples), Sample(*large, *examples).values_only()]
 
-    return lambda formula: builtin(Elementwise(formula.__name__, formula, samples=samples))
+    def make(formula: Function) -> Elementwise:
+        @functools.wraps(formula)
+        def in_any_dtype(*inputs: Tensor) -> Any:
+            dtype = dtypes.real_part(working_dtype(inputs[0].dtype))
+            numbers = [x.astype(dtype, copy=False) for x in inputs[arrays:]]
+
+            def of(part: Function) -> tuple[Tensor, ...]:
+                parts = (part(x).astype(dtype, copy=False) for x in inputs[:arrays])
+                return as_tuple(formula(*parts, *numbers))
+
+            if dtypes.KINDS[inputs[0].dtype] == "c":
+                results = tuple(map(from_parts, of(real), of(imag)))
+            else:
+                results = of(lambda x: x)
+            new = [y.astype(x.dtype, copy=False) for x, y in zip(inputs, results, strict=False)]
+            return tuple(new) if len(new) > 1 else new[0]
+
+        return builtin(Elementwise(formula.__name__, in_any_dtype, samples=samples))
+
+    return make
 
 
-@_rule(2, 0.1)
-def sgd_update(w: Tensor, g: Tensor, lr: Tensor) -> Tensor:
-    return w - lr * g
+def _penalized(g: Tensor, w: Tensor, decay: Tensor) -> Tensor:
+    return g + strong_multiply(decay, w)  # without decay, an infinite weight is not made NaN
 
 
-@_rule(3, 0.1, 0.9)
-def momentum_update(w: Tensor, velocity: Tensor, g: Tensor, lr: Tensor, momentum: Tensor) -> Any:
-    velocity = momentum * velocity + g
+def _averaged(mean: Tensor, value: Tensor, log_beta: Tensor) -> Tensor:
+    return mean - expm1(log_beta) * (value - mean)
+
+
+@_rule(2, 0.1, 0.01)
+def sgd_update(w: Tensor, g: Tensor, lr: Tensor, decay: Tensor) -> Tensor:
+    return w - lr * _penalized(g, w, decay)
+
+
+@_rule(3, 0.1, 0.01, 0.9)
+def momentum_update(
+    w: Tensor, velocity: Tensor, g: Tensor, lr: Tensor, decay: Tensor, momentum: Tensor
+) -> Any:
+    velocity = momentum * velocity + _penalized(g, w, decay)
     return w - lr * velocity, velocity
 
 
-@_rule(1)
-def count_step(steps: Tensor) -> Tensor:
-    return steps + 1
-
-
-@_rule(4, 3.0, 0.1, -0.1, -0.001, 1e-8)
-def adam_update(
-    w: Tensor,
-    mean: Tensor,
-    square: Tensor,
-    g: Tensor,
-    steps: Tensor,
-    lr: Tensor,
-    log_beta1: Tensor,
-    log_beta2: Tensor,
-    eps: Tensor,
+@_rule(3, 0.1, 0.01, 0.9)
+def nesterov_update(
+    w: Tensor, velocity: Tensor, g: Tensor, lr: Tensor, decay: Tensor, momentum: Tensor
 ) -> Any:
-    # From logarithms, 1 - beta and 1 - beta**steps keep their precision in float32.
-    mean = mean - expm1(log_beta1) * (g - mean)
-    square = square - expm1(log_beta2) * (g * g - square)
+    g = _penalized(g, w, decay)
+    velocity = momentum * velocity + g
+    return w - lr * (g + momentum * velocity), velocity
+
+
+def _adam(w: Tensor, mean: Tensor, square: Tensor, g: Tensor, *numbers: Tensor) -> Any:
+    lr, steps, log_beta1, log_beta2, eps = numbers
+    mean, square = _averaged(mean, g, log_beta1), _averaged(square, g * g, log_beta2)
     rate = lr / -expm1(steps * log_beta1)
     scale = 1 / sqrt(-expm1(steps * log_beta2))
     return w - rate * mean / (sqrt(square) * scale + eps), mean, square
 
 
-class SGD(Optimizer):
-    """`velocity = momentum * velocity + gradient`, then `variable -= lr * velocity`."""
+@_rule(4, 0.1, 0.01, 3.0, -0.1, -0.1, 1e-8)
+def adam_update(
+    w: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    g: Tensor,
+    lr: Tensor,
+    decay: Tensor,
+    steps: Tensor,
+    log_beta1: Tensor,
+    log_beta2: Tensor,
+    eps: Tensor,
+) -> Any:
+    return _adam(w, mean, square, _penalized(g, w, decay), lr, steps, log_beta1, log_beta2, eps)
 
-    def __init__(self, lr: float, momentum: float = 0) -> None:
-        super().__init__(lr)
-        self.momentum = in_range(self, "momentum", momentum)
 
-    def apply_dense(self, gradient: Tensor, variable: Variable) -> None:
-        if not self.momentum:
-            update([variable], sgd_update, variable, gradient, self.lr)
-            return
-        state = variable, self.slot(variable, "velocity")
-        update(state, momentum_update, *state, gradient, self.lr, self.momentum)
+@_rule(4, 0.1, 0.01, 3.0, -0.1, -0.1, 1e-8)
+def adamw_update(
+    w: Tensor,
+    mean: Tensor,
+    square: Tensor,
+    g: Tensor,
+    lr: Tensor,
+    decay: Tensor,
+    steps: Tensor,
+    log_beta1: Tensor,
+    log_beta2: Tensor,
+    eps: Tensor,
+) -> Any:
+    return _adam(w * (1 - lr * decay), mean, square, g, lr, steps, log_beta1, log_beta2, eps)
 
 
-class Adam(Optimizer):
-    """Steps by a running mean of the gradient over the root of a running mean of its square."""
+def _rms_scaled(square: Tensor, g: Tensor, log_alpha: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
+    square = _averaged(square, g * g, log_alpha)
+    return g / (sqrt(square) + eps), square
 
-    def __init__(
-        self, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
-    ) -> None:
-        super().__init__(lr)
-        self.betas = in_range(self, "beta1", betas[0], 1), in_range(self, "beta2", betas[1], 1)
-        self.eps = in_range(self, "eps", eps)
 
-    def apply_dense(self, gradient: Tensor, variable: Variable) -> None:
-        steps = self.slot(variable, "steps", (), int64)
-        update([steps], count_step, steps)
-        state = variable, self.slot(variable, "mean"), self.slot(variable, "square")
-        logs = (math.log(beta) if beta else -math.inf for beta in self.betas)
-        update(state, adam_update, *state, gradient, steps, self.lr, *logs, self.eps)
+@_rule(3, 0.1, 0.01, -0.1, 1e-8)
+def rmsprop_update(
+    w: Tensor, square: Tensor, g: Tensor, lr: Tensor, decay: Tensor, log_alpha: Tensor, eps: Tensor
+) -> Any:
+    step, square = _rms_scaled(square, _penalized(g, w, decay), log_alpha, eps)
+    return w - lr * step, square
+
+
+@_rule(4, 0.1, 0.01, -0.1, 1e-8, 0.9)
+def rmsprop_momentum_update(
+    w: Tensor,
+    square: Tensor,
+    velocity: Tensor,
+    g: Tensor,
+    lr: Tensor,
+    decay: Tensor,
+    log_alpha: Tensor,
+    eps: Tensor,
+    momentum: Tensor,
+) -> Any:
+    step, square = _rms_scaled(square, _penalized(g, w, decay), log_alpha, eps)
+    velocity = momentum * velocity + step
+    return w - lr * velocity, square, velocity
+
+
+@_rule(3, 0.1, 0.01, 0.1, 1e-10)
+def adagrad_update(
+    w: Tensor, square: Tensor, g: Tensor, lr: Tensor, decay: Tensor, initial: Tensor, eps: Tensor
+) -> Any:
+    g = _penalized(g, w, decay)
+    square = square + g * g
+    return w - lr * g / (sqrt(initial + square) + eps), square
+
+
+count_step = builtin(
+    Elementwise("count_step", lambda steps: steps + 1, samples=[Sample([0.0, 1.0, 41.0])])
+)

@@ -9,6 +9,8 @@ Shape = tuple[int, ...]
 
 BAD_INDEX = faults.Check("gather: index {value} is out of range for an axis of size {limit}")
 BAD_TARGET = faults.Check("scatter: index {value} is out of range for an axis of size {limit}")
+BAD_ID = faults.Check("embedding: id {value} is out of range for a table of {limit} rows")
+BAD_ROW = faults.Check("write_rows: row {value} is out of range for a table of {limit} rows")
 
 
 def gather(x: Array, *indices: Array) -> Array:
@@ -32,6 +34,21 @@ def scatter_max(values: Array, *indices: Array, shape: Shape) -> Array:
     largest = xp.zeros(shape, values.dtype)
     xp.maximum.at(largest, _checked(BAD_TARGET, indices, shape), values)
     return largest
+
+
+def embedding(table: Array, ids: Array) -> Array:
+    """Unlike an index, an id does not count from the end."""
+    return table.take(BAD_ID.clamp(ids, 0, len(table)), axis=0)
+
+
+def write_rows(table: Array, rows: Array, values: Array) -> Array:
+    """The table with these rows replaced, or as it was if the device has met a fault."""
+    rows = BAD_ROW.clamp(rows, 0, len(table))
+    if (fault := faults.pending(table)) is not None:
+        values = namespace(table).where(fault != 0, table[rows], values)
+    written = table.copy()
+    written[rows] = values
+    return written
 
 
 def _checked(check: faults.Check, indices: Sequence[Array], shape: Shape) -> tuple[Array, ...]:

@@ -1,0 +1,53 @@
+"""Checks of hyperparameters. Most take `(owner, name, value)`, as `live.Setting` asks."""
+
+import math
+import numbers
+from typing import Any
+
+from pullback.core import dtypes
+from pullback.core.dtypes import Dtype
+from pullback.core.tensor import Operand
+from pullback.errors import NoValueError
+
+
+def working_dtype(dtype: Dtype) -> Dtype:
+    """What steps are computed in, and state is kept in: at least float32."""
+    return dtypes.float32 if dtype.itemsize < 4 else dtype
+
+
+def in_range(who: str, name: str, value: Any, below: float = math.inf) -> float:
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{who}: {name} must be a number, not {type(value).__name__}")
+    if not 0 <= float(value) < below:
+        raise ValueError(f"{who}: {name} is {value}, not in [0, {below})")
+    return float(value)
+
+
+def not_negative(owner: object, name: str, value: Any) -> float:
+    return in_range(type(owner).__name__, name, value)
+
+
+def fraction(owner: object, name: str, value: Any) -> float:
+    return in_range(type(owner).__name__, name, value, 1)
+
+
+def two_fractions(owner: object, name: str, value: Any) -> tuple[float, float]:
+    if not isinstance(value, tuple | list) or len(value) != 2:
+        raise TypeError(f"{type(owner).__name__}: {name} must be two numbers, not {value!r}")
+    return fraction(owner, "beta1", value[0]), fraction(owner, "beta2", value[1])
+
+
+def flag(owner: object, name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise TypeError(f"{type(owner).__name__}: {name} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def rate(owner: object, name: str, value: Any) -> Any:
+    """A float, or while a function is traced, the tensor that stands for one."""
+    if isinstance(value, Operand) and not value.ndim:
+        try:
+            value = value.item()
+        except NoValueError:
+            return value._tensor()._alias()
+    return not_negative(owner, name, value)

@@ -1,0 +1,145 @@
+"""What an optimizer remembers between steps, and its saved form."""
+
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from pullback.core import convert, dtypes
+from pullback.core.interpreter import BOTTOM, on_top, top
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+from pullback.core.variable import Variable
+from pullback.devices import CPU, Device
+from pullback.errors import DtypeError, ShapeError
+from pullback.ops.creation import zeros
+from pullback.ops.update import update
+from pullback.optim.rules import count_step
+
+
+class Record(NamedTuple):
+    """The saved state of one variable, whose shape and dtype are `spec`."""
+
+    spec: Spec
+    slots: dict[str, Tensor]
+
+    @classmethod
+    def parse(cls, saved: Any, where: str) -> "Record":
+        shape, dtype = entry(saved, "shape", where, list, tuple), entry(saved, "dtype", where, str)
+        slots = entry(saved, "slots", where, Mapping).items()
+        return cls(
+            Spec.of(tuple(map(int, shape)), dtypes.as_dtype(dtype)),
+            {name: convert.asarray(x, name="load_state")._alias() for name, x in slots},
+        )
+
+    def saved(self) -> dict[str, Any]:
+        slots = {name: x._alias() for name, x in self.slots.items()}
+        return {"shape": list(self.spec.shape), "dtype": str(self.spec.dtype), "slots": slots}
+
+
+def entry(saved: Any, key: str, where: str, *kinds: type) -> Any:
+    if not isinstance(saved, Mapping) or key not in saved:
+        raise ValueError(f"load_state: {where} has no {key!r}, so it is not from Optimizer.state()")
+    if kinds and not isinstance(saved[key], kinds):
+        raise ValueError(
+            f"load_state: {where}[{key!r}] is a {type(saved[key]).__name__}, "
+            f"not a {kinds[0].__name__}"
+        )
+    return saved[key]
+
+
+def require_match(who: str, what: str, saved: Spec, actual: Spec) -> None:
+    if saved is not actual:
+        error = ShapeError if saved.shape != actual.shape else DtypeError
+        raise error(f"{who}: {what} is {actual}, but its saved state is for {saved}")
+
+
+class Memory:
+    """The count of steps, and the slots of each variable in the order they were first seen.
+
+    A compiled function holds on to these variables, so loading assigns them and replaces none.
+    """
+
+    def __init__(self) -> None:
+        self.slots: dict[Variable, dict[str, Variable]] = {}
+        # Loaded for variables that are still to be seen.
+        self._waiting: deque[Record] = deque()
+        self._steps = _zeros(Spec.of((), dtypes.int64), CPU)
+        self._steps_may_move = True
+
+    def steps(self) -> Tensor:
+        self._steps_may_move &= top() is BOTTOM
+        return self._steps._tensor()
+
+    def count_step(self) -> None:
+        update([self._steps], count_step, self._steps)
+
+    def meet(self, who: str, variables: Iterable[Variable]) -> None:
+        """Gives each new variable the next loaded record, unless any of them does not fit."""
+        new = [variable for variable in variables if variable not in self.slots]
+        pairs = zip(new, self._waiting, strict=False)
+        for number, (variable, record) in enumerate(pairs, len(self.slots)):
+            require_match(who, _label(number, variable), record.spec, variable._spec)
+        for variable in new:
+            loaded = self._waiting.popleft().slots if self._waiting else {}
+            self.slots[variable] = {name: _placed(x, variable.device) for name, x in loaded.items()}
+        if new and self._steps_may_move:
+            # Beside the variables, a schedule needs no transfer, and a fault stops the count too.
+            self._steps, self._steps_may_move = _placed(self._steps, new[0].device), False
+
+    def slot(self, variable: Variable, name: str, spec: Spec) -> Variable:
+        if variable not in self.slots:
+            self.meet("slot", [variable])
+        slots = self.slots[variable]
+        if name not in slots:
+            slots[name] = _zeros(spec, variable.device)
+        elif slots[name]._spec is not spec:
+            require_match("slot", f"the slot {name!r}", slots[name]._spec, spec)
+        return slots[name]
+
+    def records(self) -> list[Record]:
+        seen = [
+            Record(variable._spec, {name: slot._tensor() for name, slot in slots.items()})
+            for variable, slots in self.slots.items()
+        ]
+        return [*seen, *self._waiting]
+
+    def load(self, steps: Tensor, records: Sequence[Record], order: Sequence[Variable]) -> None:
+        """Gives the first records to the variables in `order`. Other slots go back to zeros."""
+        loaded: dict[Variable, dict[str, Tensor]] = {}
+        for number, (variable, record) in enumerate(zip(order, records, strict=False)):
+            label, slots = _label(number, variable), self.slots.get(variable, {})
+            require_match("load_state", label, record.spec, variable._spec)
+            for name in slots.keys() & record.slots.keys():
+                what = f"the slot {name!r} of {label}"
+                require_match("load_state", what, record.slots[name]._spec, slots[name]._spec)
+            loaded[variable] = {n: x.to_device(variable.device) for n, x in record.slots.items()}
+        # An unseen fault would make a device ignore what is assigned: reading raises it.
+        for device in {variable.device for variable in self.slots}:
+            zeros((), device=device).numpy()
+
+        self._steps.assign(steps.to_device(self._steps.device))
+        self._waiting.clear()
+        self.meet("load_state", loaded)
+        self.slots = {variable: self.slots[variable] for variable in (*loaded, *self.slots)}
+        for variable, slots in self.slots.items():
+            values = loaded.get(variable, {})
+            for name in slots.keys() - values.keys():
+                slots[name].assign(_zeros(slots[name]._spec, variable.device))
+            for name, value in values.items():
+                slots.setdefault(name, _placed(value, variable.device)).assign(value)
+        self._waiting.extend(records[len(order) :])
+
+
+def _label(number: int, variable: Variable) -> str:
+    return f"variable {number}" + (f" ({variable.name!r})" if variable.name else "")
+
+
+# State is made once, and so outside any function that is being traced.
+def _zeros(spec: Spec, device: Device) -> Variable:
+    with on_top(BOTTOM):
+        return Variable(zeros(spec.shape, spec.dtype, device=device))
+
+
+def _placed(value: Tensor | Variable, device: Device) -> Variable:
+    with on_top(BOTTOM):
+        return Variable(value, device)

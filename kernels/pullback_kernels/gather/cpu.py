@@ -1,0 +1,123 @@
+"""Moves whole rows, and adds them in a fixed order.
+
+`scatter_add` groups the values by their target with a counting sort, which costs no more than
+writing the output does. Each target is then summed in float64 registers and stored once, so the
+result is the same on any number of threads, and a long run of one index loses nothing.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback_kernels.gather.reference import BAD_ID, BAD_ROW, BAD_TARGET, Shape
+from pullback_kernels.runtime.cpu import host, memory, pool, simd
+from pullback_kernels.runtime.cpu.kernel import Kernel, share, specialized
+from pullback_kernels.runtime.cpu.pointers import load, prefetch, store
+
+Array = NDArray[Any]
+
+LEAST_WORK = 1 << 15
+# Rows lie anywhere, so the hardware cannot guess the next ones.
+ROWS_AHEAD = 4
+
+
+def embedding(table: Array, ids: Array, out: Array) -> None:
+    BAD_ID.clamp(ids, 0, len(table))
+    word = np.dtype(np.uint8 if out.nbytes // ids.size % 4 else np.uint32)
+    source, target = table.reshape(-1).view(word), out.reshape(-1).view(word)
+    tasks = pool.task_count(target.size, LEAST_WORK)
+    _copy_rows(host.lanes(4))(tasks, tasks, ids.size, target.size // ids.size, source, ids, target)
+
+
+def write_rows(table: Array, rows: Array, values: Array, out: Array) -> None:
+    """`out` may be `table`, and then no other row is touched."""
+    BAD_ROW.clamp(rows, 0, len(table))
+    if memory.address(out) != memory.address(table):
+        out[...] = table
+    out[rows] = values
+
+
+def scatter_add(values: Array, *rest: Array, shape: Shape) -> None:
+    *indices, out = rest
+    sizes = shape[: len(indices)]
+    for index, size in zip(indices, sizes, strict=True):
+        BAD_TARGET.clamp(index, -size, size)
+    places = [index.astype(np.int64, copy=False) for index in indices]
+    keys = np.ravel(np.ravel_multi_index(places, sizes, mode="wrap")).astype(np.int64, copy=False)
+
+    targets = math.prod(sizes)
+    starts, order = np.zeros(targets + 1, np.int64), np.empty(keys.size, np.int64)
+    _GROUP(1, keys.size, targets, keys, starts, order)
+    tasks = pool.task_count(values.size + out.size, LEAST_WORK)
+    geometry = tasks, keys.size, targets, out.size // targets
+    _sum_groups(host.lanes(values.itemsize))(tasks, *geometry, starts, order, values, out)
+
+
+@specialized
+def _copy_rows(lanes: int) -> Callable[..., None]:
+    def copy_rows(
+        task: int, scratch: Any, tasks: int, count: int, width: int, table: Any, ids: Any, out: Any
+    ) -> None:
+        first, end = share(task, tasks, count)
+        for i in range(first, end):
+            row, ahead = table + ids[i] * width, table + ids[min(i + ROWS_AHEAD, end - 1)] * width
+            for j in range(0, width, lanes):
+                prefetch(ahead + j, 1)
+                store(out + (i * width + j), load(row + j, lanes, width - j), width - j)
+
+    return copy_rows
+
+
+def _group(
+    task: int, scratch: Any, count: int, targets: int, keys: Any, starts: Any, order: Any
+) -> None:
+    """Afterwards, `order[starts[t]:starts[t + 1]]` are the places of the key `t`, ascending."""
+    for i in range(count):
+        starts[keys[i]] += 1
+    for target in range(targets):
+        starts[target + 1] += starts[target]
+    for i in range(count - 1, -1, -1):
+        starts[keys[i]] -= 1
+        order[starts[keys[i]]] = i
+
+
+_GROUP = Kernel(_group)
+
+
+@simd.primitive
+def group_total(column: Any, width: Any, places: Any, count: Any, lanes: int, used: Any) -> Any:
+    total = simd.Local(simd.constant(0, np.float64, lanes))
+    for i in simd.loop(0, count):
+        total.value += load(column + places[i] * width, lanes, used).astype(np.float64)
+    return total.value
+
+
+@specialized
+def _sum_groups(lanes: int) -> Callable[..., None]:
+    def sum_groups(
+        task: int,
+        scratch: Any,
+        tasks: int,
+        count: int,
+        targets: int,
+        width: int,
+        starts: Any,
+        order: Any,
+        values: Any,
+        out: Any,
+    ) -> None:
+        first, end = share(task, tasks, targets)
+        for target in range(first, end):
+            start, stop = starts[target], starts[target + 1]
+            ahead = values + order[min(stop + ROWS_AHEAD, count - 1)] * width
+            for j in range(0, width, lanes):
+                prefetch(ahead + j, 1)
+                total = group_total(
+                    values + j, width, order + start, stop - start, lanes, width - j
+                )
+                store(out + (target * width + j), total, width - j)
+
+    return sum_groups
