@@ -19,6 +19,7 @@ from pullback.ops.elementwise import Elementwise
 from pullback.ops.registry import builtin_ops
 from pullback.testing.samples import trials
 from pullback_kernels.elementwise import cuda as generator
+from pullback_kernels.elementwise import cuda_sum
 from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.elementwise.layout import Access
 from pullback_kernels.runtime.cuda import CudaKernel, gpu
@@ -56,6 +57,7 @@ def generated_kernels() -> Iterator[CudaKernel]:
     mixed = tuple(itertools.islice(itertools.cycle(Access), len(widest.inputs)))
     for ndim, width, huge in itertools.product((1, 3), (1, 2), (False, True)):
         yield generator.kernel(widest, mixed, ndim, width, huge)
+        yield cuda_sum.kernel(widest, mixed, ndim, huge)
 
 
 def _formulas() -> list[Formula]:

@@ -46,6 +46,7 @@ from pullback.errors import (
     DtypeError,
     KinkWarning,
     NoValueError,
+    RetraceWarning,
     ShapeError,
 )
 from pullback.ops import methods as _methods
@@ -122,6 +123,7 @@ __all__ = [
     "KinkWarning",
     "NoValueError",
     "Op",
+    "RetraceWarning",
     "Sample",
     "ShapeError",
     "Spec",
@@ -247,6 +249,14 @@ _methods.install()
 _LAZY = {
     "nn": "pullback.nn",
     "optim": "pullback.optim",
+    "Graph": "pullback.graph.graph",
+    "cond": "pullback.graph.control",
+    "jit": "pullback.graph.jit",
+    "make_graph": "pullback.graph.graph",
+    "profile": "pullback.graph.profile",
+    "scan": "pullback.graph.control",
+    "vectorize": "pullback.graph.vectorize",
+    "while_loop": "pullback.graph.control",
     "fft": "pullback.fft",
     "io": "pullback.io",
     "linalg": "pullback.linalg",

@@ -1,5 +1,7 @@
 """The errors that Pullback raises. Each is also the built-in error that NumPy would raise."""
 
+from typing import Any
+
 
 class ShapeError(ValueError):
     """Shapes, axes or sizes that do not fit."""
@@ -16,6 +18,9 @@ class DtypeError(TypeError):
 class DeviceError(RuntimeError, ValueError):
     """A device that is unknown or missing, or tensors on two devices."""
 
+    # The two, in the last case.
+    devices: tuple[Any, ...] = ()
+
 
 class DerivativeError(RuntimeError, TypeError, ValueError):
     """A derivative that cannot be given, or that would be silently wrong."""
@@ -23,6 +28,10 @@ class DerivativeError(RuntimeError, TypeError, ValueError):
 
 class NoValueError(RuntimeError, TypeError):
     """Python asked for the value of a tensor that has no single one, as inside `vmap`."""
+
+
+class RetraceWarning(UserWarning):
+    """A compiled function keeps being traced again, which costs more than compiling gains."""
 
 
 class KinkWarning(UserWarning):

@@ -8,6 +8,7 @@ import pytest
 import pullback as pb
 from pullback import nn, optim
 from pullback.cli import cnn
+from pullback.devices.cpu import Cpu
 from pullback.graph import jit
 
 
@@ -38,7 +39,9 @@ def test_floats_are_traced_and_behave_as_floats(device):
         for s in 0.1, 0.7:
             y, sine, same = f(pb.ones(3, dtype), s, power=3)
             assert (y.dtype, y.device, sine.dtype) == (dtype, device, "float32")
-            assert y[0].item() == pytest.approx((1 - s / 2) ** 3, rel=2 * np.finfo(dtype).eps)
+            assert y[0].item() == pytest.approx(
+                (1 - s / 2) ** 3, rel=2 * float(np.finfo(dtype).eps)
+            )
             assert same.item() == np.float32(s)
     assert len(traces) == 2
 
@@ -175,6 +178,19 @@ def test_dead_repeated_and_constant_work_goes_and_chains_fuse(device):
     assert kernels_of(lambda: f(x)) == {"sum": 1, "fused(multiply, add, tanh, divide)": 1}
 
 
+@pytest.mark.parametrize("axis", [None, 0, (0, 1), (1, 2), 2])
+def test_a_chain_fuses_into_a_long_sum(device, axis):
+    rng = np.random.default_rng(0)
+    x, scale = rng.uniform(1, 2, (259, 3, 261)).astype("f"), rng.normal(size=261).astype("f")
+    f = pb.jit(lambda x, scale: (y := x * scale, pb.sum(y * y, axis, keepdims=True)))
+    assert kernels_of(lambda: f(x, scale)) == {"fused(multiply, sum)": 1}
+    y, total = f(x, scale)
+    np.testing.assert_array_equal(y.numpy(), x * scale)
+    np.testing.assert_allclose(
+        total.numpy(), np.sum((x * scale) ** 2, axis, "f8", keepdims=True), 3e-7
+    )
+
+
 def test_under_a_tape_both_passes_are_compiled(device):
     w, (f, traces) = pb.Variable([1.0, 2.0]), counted(lambda x: pb.sin(pb.exp(x * w) + 1))
 
@@ -214,14 +230,17 @@ def test_a_steady_step_allocates_no_array(monkeypatch):
     batch = pb.ones((64, 16, 16, 1)), pb.zeros(64, "int64")
     for _ in range(3):
         step(*batch)
-    from pullback_kernels.runtime.cpu import memory
-
-    monkeypatch.setattr(memory, "SMALLEST_POOLED", 1 << 60)  # so that tracemalloc sees it all
+    made, empty = [], Cpu.empty
+    monkeypatch.setattr(Cpu, "empty", lambda *args: made.append(args[1]) or empty(*args))
+    step = pb.jit(step.__wrapped__)
+    step(*batch)
+    made.clear()
     tracemalloc.start()
     step(*batch)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 32 << 10
+    assert not any(made)  # single numbers at most
 
 
 def test_a_users_reference_that_returns_its_input():

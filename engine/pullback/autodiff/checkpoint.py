@@ -34,16 +34,16 @@ def checkpoint(f: Function) -> Function:
             return as_tensors(name, f(*args, **kwargs))
         kept, chosen = _snapshot((args, kwargs)), settings.current()
 
-        def run(capture: Capture) -> Any:
+        def run(capture: Capture, scope: int) -> Any:
             args, kwargs = _snapshot(kept)
-            with settings.changed(**chosen._asdict()), capture:
+            with settings.changed(**chosen._replace(scope=scope)._asdict()), capture:
                 value = as_tensors(name, f(*args, **kwargs))
                 capture.note(tree.leaves(value))
             return value
 
         first = Capture()
         with _paused(tapes):
-            value = run(first)
+            value = run(first, chosen.scope)
         inputs, specs = first.followed(), [y._spec for y in tree.leaves(value)]
 
         def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
@@ -52,7 +52,7 @@ def checkpoint(f: Function) -> Function:
                 x._id for x, needed in zip(inputs, wanted, strict=True) if needed
             )
             with recorder:
-                outputs = tree.leaves(run(second))
+                outputs = tree.leaves(run(second, second.first_id))
             second.require(second.outside.keys() == first.outside.keys())
             second.require([y._spec for y in outputs] == specs)
             seeds = [(y._id, dy) for y, dy in zip(outputs, dys, strict=True) if dy is not None]

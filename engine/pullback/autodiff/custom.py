@@ -35,7 +35,7 @@ class _Inside(Capture):
 
     def concrete(self, tensor: Tensor, use: str | None) -> Tensor:
         self.detached |= tensor._spec.inexact and self.below.follows(tensor)
-        return self.below.concrete(tensor, None)
+        return self.below.concrete(tensor, None if use else use)
 
 
 def custom_gradient(f: Function) -> Function:

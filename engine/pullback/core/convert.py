@@ -15,6 +15,7 @@ from pullback.core import dtypes, settings, tree
 from pullback.core.dtypes import KINDS, Dtype
 from pullback.core.spec import Spec
 from pullback.core.tensor import Operand, Tensor, new_id
+from pullback.core.weak import WeakFloat
 from pullback.devices import CPU, Device
 from pullback.errors import DeviceError, DtypeError
 from pullback_kernels.runtime.arrays import namespace
@@ -24,6 +25,7 @@ ACCEPTED = (
     "or an object with DLPack"
 )
 _PYTHON_KINDS: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
+_WEAK_KINDS = _PYTHON_KINDS | {WeakFloat: "f"}
 _DLPACK_CPU = 1
 
 
@@ -39,6 +41,8 @@ def asarray(
     """Host data follows the device of `beside`, and Python numbers its dtype if that is a float."""
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
     target = None if device is None else devices.find(device)
+    if type(obj) is WeakFloat:
+        return obj._beside(beside, wanted, target)
     if isinstance(obj, Operand):
         tensor = obj._tensor()
     elif _is_on_gpu(obj):
@@ -104,10 +108,7 @@ def operands(name: str, *args: Any) -> list[Tensor]:
             break
     else:
         return list(args)
-    found = [
-        asarray(arg, name=name) if isinstance(arg, Operand) or _is_on_gpu(arg) else arg
-        for arg in args
-    ]
+    found = [asarray(arg, name=name) if _is_placed(arg) else arg for arg in args]
     # Arrays go before lists and numbers, which may take their dtype.
     for arrays_only in (True, False):
         for i, arg in enumerate(found):
@@ -127,7 +128,7 @@ def promoted(name: str, *args: Any, inexact: bool = False, numbers: bool = False
             break
     else:
         return list(args)
-    kinds = [_PYTHON_KINDS.get(type(arg)) or _scalar_kind(arg) for arg in args]
+    kinds = [_WEAK_KINDS.get(type(arg)) or _scalar_kind(arg) for arg in args]
     tensors = operands(name, *[arg for arg, kind in zip(args, kinds, strict=True) if not kind])
     if not tensors:
         dtype = common_dtype(name, args, inexact)
@@ -147,6 +148,8 @@ def promoted(name: str, *args: Any, inexact: bool = False, numbers: bool = False
 
 
 def scalar(name: str, value: Any, dtype: Dtype) -> Tensor:
+    if type(value) is WeakFloat:
+        return value._number_in(dtype)
     try:
         return number(value.item() if isinstance(value, np.generic) else value, dtype)
     except OverflowError:
@@ -176,11 +179,17 @@ def is_scalar(obj: Any) -> bool:
 def one_device(name: str, tensors: Sequence[Operand]) -> Device | None:
     found = list(dict.fromkeys(t._device for t in tensors if t._device is not None))
     if len(found) > 1:
-        raise DeviceError(
+        error = DeviceError(
             f"{name}: its tensors are on {' and '.join(map(str, found))}. "
             "Move them to one device with .to_device()"
         )
+        error.devices = tuple(found)
+        raise error
     return found[0] if found else None
+
+
+def _is_placed(obj: Any) -> bool:
+    return type(obj) is not WeakFloat and (isinstance(obj, Operand) or _is_on_gpu(obj))
 
 
 def _scalar_kind(obj: Any) -> str:

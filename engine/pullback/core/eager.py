@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback.core import convert, settings
+from pullback.core import settings
 from pullback.core.interpreter import (
     BOTTOM,
     NO_PARAMS,
@@ -58,6 +58,8 @@ class Plan:
     bare: Callable[..., Any] | None = None
     # Whether what that function gives is known to need no check.
     exact: bool = False
+    # Each output's device, where they may differ.
+    devices: Sequence[Device | None] | None = None
 
 
 class Call(NamedTuple):
@@ -143,9 +145,7 @@ class Eager(Interpreter):
         device, now = targets[0].device, _settings()
         reusable = [device.is_sole_owner(target._value) for target in targets]
         tensors = [x._value if isinstance(x, Variable) else x for x in inputs]
-        key = _key(now.kernels, tensors)
-        plan = op._plans.get(key)
-        plan = plan or _remember(op, key, make_plan(op, tensors, NO_PARAMS, now.kernels))
+        plan = plan_for(op, tensors, NO_PARAMS, now.kernels)
         if plan.fill is None or now.observers:
             outputs = [t._data for t in as_tuple(self.apply(op, tensors, NO_PARAMS))]
         else:
@@ -175,14 +175,17 @@ class Eager(Interpreter):
 BOTTOM.__class__ = Eager
 
 
+def plan_for(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> Plan:
+    key = _key(which, inputs) + tuple(params.items())
+    return op._plans.get(key) or _remember(op, key, make_plan(op, inputs, params, which))
+
+
 def make_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> Plan:
-    device = convert.one_device(op.name, inputs)
+    if (own := op._own_plan(which)) is not None:
+        return own
+    (device,) = op._devices(inputs, params, 1)
     specs = [x._spec for x in inputs]
     outputs = op._infer(specs, params)
-    if isinstance(params.get("device"), Device):
-        device = params["device"]
-    elif not inputs:
-        raise TypeError(f"{op.name}: an op needs at least one input")
 
     optional = op._has_reference
     empty = any(spec.size == 0 for spec in (*specs, *as_tuple(outputs)))
@@ -261,8 +264,9 @@ def _remember(op: Op, key: tuple[Any, ...], plan: Plan) -> Plan:
 def _tensors(results: Any, plan: Plan) -> Any:
     if type(plan.outputs) is Spec:
         return Tensor(results, plan.outputs, plan.device, new_id())
-    pairs = zip(results, plan.outputs, strict=True)
-    return tuple([Tensor(data, spec, plan.device, new_id()) for data, spec in pairs])
+    devices = plan.devices or [plan.device] * len(plan.outputs)
+    parts = zip(results, plan.outputs, devices, strict=True)
+    return tuple([Tensor(data, spec, device, new_id()) for data, spec, device in parts])
 
 
 def _observed(observers: Sequence[settings.Observer], call: Call) -> Any:

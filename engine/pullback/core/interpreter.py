@@ -23,8 +23,20 @@ Params = Mapping[str, Any]
 NO_PARAMS: Params = {}
 
 
+class _Purpose(str):
+    """A use of a value that drops no gradient by accident, and so counts as false."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+FOR_TRUTH, FOR_VARIABLE = _Purpose("bool"), _Purpose("Variable")
+
+
 class Rule:
     """A backward pass made at run time: `pull(dys, wanted)` gives a gradient for each input."""
+
+    _checks_values = False
 
     def __init__(self, name: str, pull: Callable[[Any, Sequence[bool]], Sequence[Any]]) -> None:
         self.name, self.pull = name, pull
@@ -49,6 +61,10 @@ class Interpreter:
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
         """The op's output, or a tuple of several. Each is a new tensor with a new id."""
         return self.below.apply(op, inputs, params)
+
+    def apply_over(self, op: Op, inputs: Sequence[Tensor], old: Sequence[Tensor]) -> Any:
+        """The outputs as a tuple, where each may take the memory of one of the inputs in `old`."""
+        return as_tuple(self.apply(op, inputs, NO_PARAMS))
 
     def attach(
         self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule

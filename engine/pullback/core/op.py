@@ -66,6 +66,8 @@ class Op:
 
     # Whether the signature of a call settles what the reference gives, so that one check serves.
     _trusted = False
+    # Whether it raises on bad values, such as labels, and so must run even if nothing uses it.
+    _checks_values = False
 
     def __init__(
         self,
@@ -131,6 +133,18 @@ class Op:
     def _has_reference(self) -> bool:
         """Whether the op can run with no tuned kernel."""
         return self.reference is not None or self.composition is not None
+
+    def _devices(self, inputs: Sequence[Tensor], params: Params, count: int) -> list[Device | None]:
+        """Where each output is: with the inputs, unless a param names a device."""
+        device = convert.one_device(self.name, inputs)
+        if isinstance(params.get("device"), Device):
+            device = params["device"]
+        elif not inputs:
+            raise TypeError(f"{self.name}: an op needs at least one input")
+        return [device] * count
+
+    def _own_plan(self, which: str) -> Any:
+        """For an op that runs other ops, and so has no kernel to choose."""
 
     def _bind_reference(
         self, inputs: Sequence[Tensor], device: Device, params: Params

@@ -21,6 +21,8 @@ class Settings(NamedTuple):
     # The dtype of a Python float that has no tensor beside it.
     default_float: Dtype = float32
     observers: tuple[Observer, ...] = ()
+    # Equal work in different scopes is repeated on purpose, and a compiler must not merge it.
+    scope: int = 0
 
 
 _settings: ContextVar[Settings] = ContextVar("settings", default=Settings())  # noqa: B039

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback.core.dtypes import KINDS, Dtype
-from pullback.core.interpreter import top
+from pullback.core.interpreter import FOR_TRUTH, top
 from pullback.core.spec import Shape, Spec
 from pullback.devices import CPU, Device
 from pullback.errors import DtypeError, NoValueError, ShapeError
@@ -147,7 +147,7 @@ class Operand:
         return shared
 
     def __bool__(self) -> bool:
-        return bool(self._number("bool", None))
+        return bool(self._number("bool", FOR_TRUTH))
 
     def __int__(self) -> int:
         return int(self._number("int", None))

@@ -6,7 +6,7 @@ from typing import Any
 
 from pullback.core.convert import asarray
 from pullback.core.dtypes import KINDS
-from pullback.core.interpreter import top
+from pullback.core.interpreter import FOR_VARIABLE, top
 from pullback.core.tensor import Operand, Tensor
 from pullback.devices import Device
 from pullback.errors import DeviceError, DtypeError, ShapeError
@@ -27,7 +27,7 @@ class Variable(Operand):
     def __init__(
         self, value: Any, device: str | Device | None = None, name: str | None = None
     ) -> None:
-        tensor = top().concrete(asarray(value, device=device), None)
+        tensor = top().concrete(asarray(value, device=device), FOR_VARIABLE)
         self._value = tensor._holding(tensor.device.contiguous(tensor._data))
         self._spec, self._device, self.name = tensor._spec, tensor.device, name
 

@@ -28,11 +28,13 @@ class WeakFloat(Operand):
     def _number_in(self, dtype: Dtype) -> Tensor:
         return self._exact.astype(dtype)
 
-    def _placed(self, dtype: Dtype, device: Device) -> Tensor:
-        return self._number_in(dtype).to_device(device)
+    def _beside(self, other: Operand | None, dtype: Dtype | None, device: Device | None) -> Tensor:
+        like = self if other is None else other
+        dtype = dtype or (like if like._spec.inexact else self).dtype
+        return self._number_in(dtype).to_device(device or like._device or settings.current().device)
 
     def _tensor(self) -> Tensor:
-        return self._placed(self.dtype, settings.current().device)
+        return self._beside(None, None, None)
 
     def __neg__(self) -> Any:  # type: ignore[override]
         return WeakFloat(-self._exact)

@@ -69,22 +69,22 @@ def take_apart(node: Any, leaves: list[Any]) -> Form:
         return Form(dict, tuple(node), parts)
     if isinstance(node, tuple | list):
         return Form(kind, None, tuple([take_apart(part, leaves) for part in node]))
-    if (
-        not isinstance(node, Variable)
-        and (isinstance(node, Operand) or hasattr(kind, "__dlpack__") or hasattr(node, "strides"))
-        and not isinstance(node, np.generic)
-    ):
+    if isinstance(node, slice):
+        ends = node.start, node.stop, node.step
+        return Form(slice, None, tuple([take_apart(end, leaves) for end in ends]))
+    is_array = isinstance(node, Operand) or hasattr(kind, "strides") or hasattr(kind, "__dlpack__")
+    if is_array and not isinstance(node, Variable | np.generic):
         return take_apart(convert.asarray(node, name="jit")._alias(), leaves)
-    if kind.__hash__ is None and hasattr(node, "__eq__") and not isinstance(node, slice):
+    if kind.__hash__ is object.__hash__:
+        return Form("object", Same(node))
+    try:
+        hash(node)
+    except TypeError:
         raise TypeError(
             f"jit: a {kind.__name__} can be neither traced nor static, as it may change unseen. "
             "Use a tuple, list or dict of tensors, or something hashable"
-        )
-    if isinstance(node, slice):
-        return Form(
-            slice, None, tuple(take_apart(x, leaves) for x in (node.start, node.stop, node.step))
-        )
-    return Form("object", Same(node)) if kind.__hash__ is object.__hash__ else Form(kind, node)
+        ) from None
+    return Form(kind, node)
 
 
 def put_together(form: Form, leaves: Iterator[Tensor], *, traced: bool) -> Any:

@@ -1,4 +1,4 @@
-"""Joins elementwise ops of one shape into single kernels.
+"""Joins elementwise ops of one shape, and a sum that follows them, into single kernels.
 
 One pass in program order. A group stays open until something outside it reads one of its values,
 and runs just before that reader. So no group can depend on itself, and no op moves earlier.
@@ -10,8 +10,11 @@ import importlib
 from collections import Counter
 from typing import Any
 
+from pullback.core import settings
+from pullback.core.op import Op
 from pullback.core.tensor import Tensor
 from pullback.graph.body import Body, Node, Value
+from pullback.graph.fused_ops import ChainAndSum, can_end_a_chain, fused_name
 from pullback.ops.elementwise import Elementwise
 
 # Beyond these, a kernel runs out of registers and of streams that the hardware can prefetch.
@@ -46,12 +49,15 @@ def fused(body: Body) -> Body:
     nodes: list[Node] = []
     open_groups: dict[Value, _Group] = {}
 
-    def close(group: _Group) -> None:
+    def close(group: _Group, end: Node | None = None) -> None:
         for value in (value for node in group.nodes for value in node.outputs):
             del open_groups[value]
-        nodes.append(_kernel(group.nodes, uses, body.constants))
+        nodes.append(_kernel(group.nodes, end, uses, body.constants))
 
     for node in body.nodes:
+        if can_end_a_chain(node) and node.inputs[0] in open_groups and _has_kernels(node):
+            close(open_groups[node.inputs[0]], node)
+            continue
         steps = _fusable_steps(node)
         group = None if steps is None else _Group(node, steps, body.constants)
         for producer in dict.fromkeys(open_groups[v] for v in node.inputs if v in open_groups):
@@ -78,25 +84,33 @@ def _fusable_steps(node: Node) -> int | None:
     if not isinstance(node.op, Elementwise):
         return None
     formula = node.op.formula([value.spec for value in node.inputs], node.params)
-    if device is not None and device.can_run_kernels():
+    if device is not None and _has_kernels(node):
         generator = importlib.import_module(f"pullback_kernels.elementwise.{device.kind}")
         if not generator.supports(formula):
             return None
     return len(formula.steps)
 
 
-def _kernel(nodes: list[Node], uses: Counter[Value], constants: dict[Value, Tensor]) -> Node:
-    if len(nodes) == 1:
+def _has_kernels(node: Node) -> bool:
+    device, which = node.outputs[0].device, node.settings.get("kernels", settings.current().kernels)
+    return which != "reference" and device is not None and device.can_run_kernels()
+
+
+def _kernel(
+    nodes: list[Node], end: Node | None, uses: Counter[Value], constants: dict[Value, Tensor]
+) -> Node:
+    if len(nodes) == 1 and end is None:
         return nodes[0]
-    inside = Counter(value for node in nodes for value in node.inputs)
-    made = [value for node in nodes for value in node.outputs]
-    outside = [value for value in inside if value not in set(made)]
+    summed = end.inputs if end else ()
+    inside = Counter([*(value for node in nodes for value in node.inputs), *summed])
+    made = dict.fromkeys(value for node in nodes for value in node.outputs)
+    outside = [value for value in inside if value not in made]
     numbers = {value: constants[value] for value in outside if _is_number(value, constants)}
     inputs = [value for value in outside if value not in numbers]
     outputs = [value for value in made if uses[value] > inside[value]]
     plain = [Node(node.op, node.inputs, node.outputs, node.params, {}) for node in nodes]
-    part = Body(inputs, numbers, plain, outputs)
-
-    names = list(dict.fromkeys(node.op.name for node in nodes))
-    op = Elementwise(f"fused({', '.join(names[:6])}{', ...' * (len(names) > 6)})", part.replay)
-    return Node(op, tuple(inputs), tuple(outputs), {}, nodes[0].settings)
+    part = Body(inputs, numbers, plain, [*outputs, *summed])
+    if end is None:
+        op: Op = Elementwise(fused_name(nodes), part.replay)
+        return Node(op, tuple(inputs), tuple(outputs), {}, nodes[0].settings)
+    return Node(ChainAndSum(part, end), tuple(inputs), (*outputs, *end.outputs), {}, end.settings)

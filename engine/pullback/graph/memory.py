@@ -15,6 +15,7 @@ from collections.abc import Mapping, Sequence
 from pullback.core.eager import Plan
 from pullback.devices import Device
 from pullback.graph.body import Body, Node, Value
+from pullback.graph.fused_ops import ChainAndSum
 from pullback.graph.simplify import VIEWS
 from pullback.ops.elementwise import Elementwise
 
@@ -102,4 +103,6 @@ def _may_overwrite(node: Node, new: Value, old: Value, roots: Mapping[Value, Val
     if not views or any(value is not old for value in views) or old.spec is not new.spec:
         return False
     pairs = zip(node.outputs, node.replaces, strict=False)
-    return isinstance(node.op, Elementwise) or any(pair == (new, old) for pair in pairs)
+    return isinstance(node.op, Elementwise | ChainAndSum) or any(
+        pair == (new, old) for pair in pairs
+    )

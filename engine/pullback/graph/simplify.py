@@ -33,7 +33,7 @@ def compiled_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) 
 
     Single numbers are the exception, being not worth a compilation.
     """
-    if which == "auto" and any(x.size > 1 for x in inputs):
+    if which == "auto" and op.kernels and any(x.size > 1 for x in inputs):
         which = "tuned"
     return plan_for(op, inputs, params, which)
 

@@ -57,7 +57,12 @@ class Split:
 
         ins, seeds = both.inputs[: len(inputs)], both.inputs[len(inputs) :]
         outs, grads = both.outputs[: len(outputs)], both.outputs[len(outputs) :]
-        forward = both.needed_for(outs, keep=lambda node: node.op._checks_values)
+        seeded = set(seeds)
+        for node in both.nodes:
+            seeded.update(() if seeded.isdisjoint(node.inputs) else node.outputs)
+        forward = both.needed_for(
+            outs, lambda n: n.op._checks_values and n.outputs[0] not in seeded
+        )
         available = {*ins, *(value for node in forward for value in node.outputs)}
         backward = [node for node in both.needed_for(grads) if node.outputs[0] not in available]
         read = dict.fromkeys([*grads, *(value for node in backward for value in node.inputs)])

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.core import convert, dtypes
-from pullback.core.interpreter import Rule, Tracer, on_top
+from pullback.core.interpreter import Rule, Tracer, on_top, top
 from pullback.core.live import Number, Setting
 from pullback.core.op import Op
 from pullback.core.spec import Spec
@@ -18,6 +18,7 @@ from pullback.errors import NoValueError
 from pullback.graph.body import Body, Value
 from pullback.graph.trace import Trace
 from pullback.ops.update import unless_faulty
+from pullback_kernels.runtime import faults
 
 HOST_FLOAT = Spec.of((), dtypes.float64)
 
@@ -70,9 +71,10 @@ class Stage(Trace):
             if not self.nested:
                 self.examples[first._data] = variable._value
         if variable not in self.current:
-            # No gradient flows through an assignment, but a later read is still of the variable.
-            sources = [self.written[variable]], [self.first_reads[variable]]
-            (self.current[variable],) = self.attach(*sources, Rule("read", lambda dys, _: dys))
+            with on_top(self):
+                self.current[variable] = assigned(
+                    self.written[variable], self.first_reads[variable]
+                )
         return self.current[variable]._alias()
 
     def write(self, variable: Variable, value: Tensor) -> None:
@@ -141,6 +143,11 @@ class Stage(Trace):
         )
 
 
+def assigned(new: Tensor, old: Tensor) -> Tensor:
+    """No gradient flows through an assignment, but a later read is still one of the variable."""
+    return top().attach([new], [old], Rule("assign", lambda dys, _: dys))[0]
+
+
 def stage(
     f: Callable[..., Sequence[Tensor]],
     likes: Sequence[Tensor],
@@ -154,6 +161,6 @@ def stage(
     values = list(trace.body.inputs)
     if have_data:
         trace.examples.update(zip(values, likes, strict=True))
-    with trace:
+    with trace, faults.possible():
         results = f(*args)
     return trace.staged(values, results)

@@ -18,6 +18,7 @@ from pullback.core.interpreter import (
     as_tuple,
     escaped,
     on_top,
+    stack,
 )
 from pullback.core.op import Op
 from pullback.core.spec import Spec
@@ -111,7 +112,9 @@ class Trace(Interpreter):
 
     def concrete(self, tensor: Tensor, use: Any) -> Tensor:
         """What depends on no input can be computed now. So can a new variable's first value."""
-        self.made_variables |= use is FOR_VARIABLE
+        for trace in stack() if use is FOR_VARIABLE else ():
+            if isinstance(trace, Trace):
+                trace.made_variables = True
         if not self.owns(tensor):
             return self.below.concrete(tensor, use)
         nodes = self.body.needed_for([tensor._data])

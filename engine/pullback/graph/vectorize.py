@@ -19,7 +19,7 @@ from pullback.core.callers import users_line
 from pullback.core.interpreter import BOTTOM, FOR_TRUTH, Params, as_tuple, on_top, top
 from pullback.core.op import Op
 from pullback.core.spec import Spec
-from pullback.core.tensor import Tensor
+from pullback.core.tensor import Tensor, new_id
 from pullback.devices import CPU
 from pullback.errors import NoValueError
 from pullback.graph.body import Body, Value
@@ -71,7 +71,7 @@ def _elementwise(name: str, body: Body) -> Op:
 
     def slope(position: int, **inputs: Tensor) -> Tensor:
         xs = list(inputs.values())
-        y, pull = vjp(lambda x: formula(*xs[:position], x, *xs[position + 1 :]), xs[position])
+        _, pull = vjp(lambda x: formula(*xs[:position], x, *xs[position + 1 :]), xs[position])
         return pull(None)[0]._conj()
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
@@ -97,6 +97,8 @@ class _Explorer(Trace):
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
         if op.name in ("add", "subtract", "negative") and inputs[0].dtype is dtypes.bool_:
             inputs = [x.astype(dtypes.int64) for x in inputs]  # as Python counts
+        if op.name == "full" and not params["shape"]:
+            return convert.wrap(np.frombuffer(params["value"], params["dtype"]).reshape(()), CPU)
         if not isinstance(op, Elementwise) and op.name not in ("identity", "stop_gradient"):
             raise self.refusal(f"{op.name}, which is not elementwise")
         if any(x.ndim for x in inputs):
@@ -126,7 +128,7 @@ class _Explorer(Trace):
 
 
 def _explored(name: str, f: Function, found: Sequence[dtypes.Dtype]) -> Body:
-    explorer, paths = _Explorer(name), 0
+    explorer, paths, first_id = _Explorer(name), 0, new_id()
     inputs = [explorer.input(Spec.of((), dtype), CPU) for dtype in found]
 
     def merged(start: list[bool]) -> tuple[Any, ...]:
@@ -147,7 +149,12 @@ def _explored(name: str, f: Function, found: Sequence[dtypes.Dtype]) -> Body:
     floats = next((d for d in found if dtypes.KINDS[d] == "f"), dtypes.float32)
     with on_top(BOTTOM), settings.changed(default_float=floats, device=CPU), explorer:
         outputs = [convert.asarray(y, name=name) for y in merged([])]
-    return without_dead_work(explorer.finish(outputs))
+    body = without_dead_work(explorer.finish(outputs))
+    for value, x in body.constants.items():
+        if 0 < x._id < first_id:
+            raise explorer.refusal("a tensor, unless it is an argument")
+        body.constants[value] = convert.number(x._data.item(), x.dtype)
+    return body
 
 
 def _results(name: str, result: Any) -> tuple[Any, ...]:

@@ -40,14 +40,21 @@ class _Recorder(Interpreter):
         if op.name in ("identity", "stop_gradient"):
             return inputs[0]._holding(inputs[0]._data)
         if op.composition is not None and hasattr(op, "formula"):
-            return op._compose(inputs, params)
+            # So that `where(c, 0.1, 1.0)` loses nothing in a float64 formula.
+            floats = [dtypes.real_part(x.dtype) for x in inputs if x._spec.inexact]
+            widest = max(floats, key=lambda dtype: dtype.itemsize, default=dtypes.float32)
+            with settings.changed(default_float=widest):
+                return op._compose(inputs, params)
+        if op.name == "full" and not params["shape"]:
+            step = Step("constant", (), params["dtype"], params["value"])
+            return _placeholder(self._add(step), step.dtype)
         raise TypeError(f"a formula may only use elementwise ops, and {op.name} is not one")
 
     def number_of(self, tensor: Tensor) -> int:
         if isinstance(tensor._data, _Placeholder):
             return tensor._data.number
         # An older tensor could be one whose gradient is wanted.
-        if tensor.ndim or 0 < tensor._id < self.first_id:
+        if tensor.ndim or (tensor._device is not None and tensor._id < self.first_id):
             raise TypeError("a formula cannot close over a tensor: make it one of its inputs")
         value = np.asarray(BOTTOM.concrete(tensor, None)._data)
         return self._add(Step("constant", (), tensor.dtype, value.tobytes()))
@@ -75,10 +82,7 @@ def _placeholder(number: int, dtype: Dtype) -> Tensor:
 def trace_formula(op: Op, inputs: Sequence[Dtype], params: Params) -> Formula:
     recorder = _Recorder(len(inputs))
     recorder.below = BOTTOM
-    floats = [dtypes.real_part(dtype) for dtype in inputs if dtypes.is_inexact(dtype)]
-    # So that `where(c, 0.1, 1.0)` loses nothing in a float64 formula.
-    widest = max(floats, key=lambda dtype: dtype.itemsize, default=dtypes.float32)
-    with on_top(recorder), settings.changed(default_float=widest, device=CPU):
+    with on_top(recorder), settings.changed(device=CPU):
         placeholders = [_placeholder(number, dtype) for number, dtype in enumerate(inputs)]
         results = as_tuple(recorder.apply(op, placeholders, params))
         outputs = tuple(map(recorder.number_of, convert.operands(op.name, *results)))

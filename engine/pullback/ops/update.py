@@ -9,6 +9,18 @@ from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.ops.arithmetic import where
 from pullback.ops.elementwise import Elementwise
+from pullback.ops.registry import builtin
+
+copy_op = builtin(
+    Elementwise("copy", lambda x: x, 1, samples=lambda rng: [rng.normal(size=(3, 37))])
+)
+unless_faulty = builtin(
+    Elementwise(
+        "unless_faulty",
+        lambda fault, old, new: where(fault != 0, old, new),
+        samples=lambda rng: [(fault, *rng.normal(size=(2, 37))) for fault in (0, 3)],
+    )
+)
 
 _guarded: dict[tuple[Elementwise, int], Elementwise] = {}
 

@@ -20,6 +20,7 @@ from pullback.core.sample import Sample
 from pullback.core.tensor import Tensor
 from pullback.devices import Device
 from pullback.errors import DerivativeError, DeviceError
+from pullback.graph.jit import jit
 from pullback.ops.shape import stack
 from pullback.testing.compare import assert_close
 from pullback.testing.flat import FlatFunction
@@ -38,7 +39,7 @@ def check_op(op: Op, device: str | Device | None = None) -> None:
 
     That is: the shape rule; each kernel against the reference, or else against the CPU's kernel;
     no unwritten output, stray write or overwritten input; the same bits twice, and in any order
-    of simulated threads; gradients, for every subset of the inputs; and `vmap` against a loop.
+    of simulated threads; gradients, for every subset of the inputs; `vmap` against a loop; and `jit`.
     The ops that its backward calls are checked too, on what it gives them.
     Forward mode and second derivatives are checked if the op has them.
 
@@ -60,6 +61,7 @@ def check_op(op: Op, device: str | Device | None = None) -> None:
                         with contextlib.suppress(DerivativeError):
                             check_derivatives(trial, 2, GROUPS // 16)
                     check_batching(trial)
+                    check_compiled(trial)
 
 
 def _check_kernels_in_any_order(op: Op, floats: Sequence[Dtype]) -> None:
@@ -183,6 +185,26 @@ def check_batching(trial: Trial) -> None:
         looped = zip(*(function(*(batch[i] for batch in batches)) for i in range(3)), strict=True)
         what = f"{trial}: vmap over inputs {subset} differs from a loop"
         _assert_same(what, vmap(function)(*batches), [stack(each) for each in looped], trial)
+
+
+def check_compiled(trial: Trial) -> None:
+    """`jit` changes no result and no gradient, whichever side of the gradient it is on."""
+    compiled, inputs = jit(trial.call), trial.tensors()
+    for _ in range(2):  # the second call runs in used memory
+        _assert_same(
+            f"{trial}: jit changes the result", compiled(*inputs), trial.call(*inputs), trial
+        )
+    op = trial.op
+    if trial.sample.smooth and (op.backward or op.composition) and (places := _varied(trial)):
+        function, varied = _function_of(trial, places)
+        dys = tuple(_random_like(y) if y._spec.inexact else None for y in function(*varied))
+
+        def gradients(f: Callable[..., Any], *xs: Tensor) -> Any:
+            return vjp(f, *xs)[1](dys)
+
+        what, expected = f"{trial}: jit changes the gradient", gradients(function, *varied)
+        _assert_same(what, jit(gradients)(function, *varied), expected, trial)
+        _assert_same(what, gradients(jit(function), *varied), expected, trial)
 
 
 def _another_example(x: Tensor) -> Tensor:

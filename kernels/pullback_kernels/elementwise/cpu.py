@@ -4,9 +4,12 @@ A task fills a contiguous range of the outputs, a row at a time. An output may s
 with an input of the same shape.
 """
 
+from __future__ import annotations
+
 import functools
 import math
 import struct
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,39 +37,50 @@ def supports(formula: Formula) -> bool:
 
 def run(formula: Formula, *arrays: Any) -> None:
     """`arrays` are the inputs, of any strides, and then the outputs."""
-    inputs = arrays[: len(formula.inputs)]
-    described = [
-        (x.shape, x.strides, x.itemsize) if type(x) is np.ndarray else None for x in inputs
-    ]
-    launch = _prepare(formula, arrays[-1].shape, tuple(described))
-    words = [address(x) if type(x) is np.ndarray else x.tobytes() for x in arrays]
-    pool.run(launch.function, launch.tasks, launch.pack(*words) + launch.geometry)
+    launch = prepare(
+        formula, arrays[-1].shape, described(arrays[: len(formula.inputs)]), Loop, math.inf
+    )
+    launch.start(arrays)
 
 
-class _Launch(NamedTuple):
+def described(inputs: Sequence[Any]) -> tuple[Strided, ...]:
+    return tuple(
+        [(x.shape, x.strides, x.itemsize) if type(x) is np.ndarray else None for x in inputs]
+    )
+
+
+class Launch(NamedTuple):
     function: int
     tasks: int
     pack: Any
     geometry: bytes
 
+    def start(self, arrays: Sequence[Any]) -> None:
+        words = [address(x) if type(x) is np.ndarray else x.tobytes() for x in arrays]
+        pool.run(self.function, self.tasks, self.pack(*words) + self.geometry)
+
 
 @functools.lru_cache(maxsize=4096)
-def _prepare(formula: Formula, shape: Shape, inputs: tuple[Strided, ...]) -> _Launch:
+def prepare(
+    formula: Formula, shape: Shape, inputs: tuple[Strided, ...], loop: type[Loop], most_tasks: float
+) -> Launch:
     layout = collapse(shape, inputs)
     size = math.prod(shape)
-    tasks = pool.task_count(size * (len(formula.steps) + len(inputs)), LEAST_WORK)
+    work = size * (len(formula.steps) + len(inputs))
+    tasks = pool.task_count(work, max(LEAST_WORK, work / most_tasks))
     chunk = -(-size // (tasks * GRAIN)) * GRAIN
     geometry = [size, chunk, *layout.shape, *(s for i in layout.moving for s in layout.strides[i])]
-    key = repr((formula, layout.access, len(layout.shape)))
-    function = native.load("elementwise", key, lambda: module(formula, layout))
-    codes = ["q" if strided else "8s" for strided in inputs] + ["q"] * len(formula.outputs)
+    key = repr((formula, layout.access, len(layout.shape), loop.__name__))
+    function = native.load("elementwise", key, lambda: module(formula, layout, loop))
+    arrays = len(formula.inputs) + len(formula.outputs)
+    codes = (["q" if strided else "8s" for strided in inputs] + ["q"] * arrays)[:arrays]
     pack = struct.Struct("=" + "".join(codes)).pack
-    return _Launch(function, -(-size // chunk), pack, np.array(geometry, np.int64).tobytes())
+    return Launch(function, -(-size // chunk), pack, np.array(geometry, np.int64).tobytes())
 
 
-def module(formula: Formula, layout: Layout) -> Any:
+def module(formula: Formula, layout: Layout, loop: type[Loop]) -> Any:
     def body(task: Any, _scratch: Any, words: Any) -> None:
-        _Loop(formula, layout, pointer_to(Value(words, INT64), INT64)).emit(Value(task, INT64))
+        loop(formula, layout, pointer_to(Value(words, INT64), INT64)).emit(Value(task, INT64))
 
     return native.function([simd.I64] * 3, body)
 
@@ -87,18 +101,18 @@ def evaluate(formula: Formula, inputs: dict[int, Value]) -> dict[int, Value]:
     return values
 
 
-class _Loop:
+class Loop:
     """The words are each array's address or value, the size, a task's size, the shape, strides."""
 
     def __init__(self, formula: Formula, layout: Layout, words: Pointer) -> None:
-        self.formula, self.access = formula, layout.access
+        self.formula, self.access = formula, layout.access[: len(formula.inputs)]
         self.lanes = host.lanes(
             4 if any(d.itemsize <= 4 for d in formula.dtypes if d.kind != "b") else 8
         )
         dtypes = (*formula.inputs, *formula.output_dtypes)
         self.arrays = [
             Pointer((words + i).ir, dtype)
-            if layout.access[i : i + 1] == (Access.NUMBER,)
+            if self.access[i : i + 1] == (Access.NUMBER,)
             else pointer_to(words[i], dtype)
             for i, dtype in enumerate(dtypes)
         ]
@@ -121,15 +135,11 @@ class _Loop:
 
         with simd.repeat(lambda: position.value < end):
             length = simd.minimum(self.shape[-1] - index[-1].value, end - position.value)
-            starts = {
-                i: self.arrays[i] + sum(at.value * s for at, s in zip(index, strides, strict=True))
+            offsets = {
+                i: sum(at.value * stride for at, stride in zip(index, strides, strict=True))
                 for i, strides in self.strides.items()
             }
-            whole = length & -self.lanes
-            for column in simd.loop(0, whole, self.lanes):
-                self._vector(starts, position.value, column, None)
-            with simd.when(whole < length):
-                self._vector(starts, position.value, whole, length - whole)
+            self.row(task, offsets, position.value, length)
             position.value += length
 
             index[-1].value, carry = 0, simd.constant(1, INT64)
@@ -140,19 +150,34 @@ class _Loop:
                     (moved == size).astype(INT64),
                 )
 
-    def _vector(self, starts: dict[int, Pointer], row: Value, column: Value, count: Any) -> None:
-        values = dict(self.hoisted)
-        for i, start in starts.items():
+    def row(self, task: Value, offsets: dict[int, Any], position: Value, length: Value) -> None:
+        """`length` elements along the innermost axis, from these offsets in the inputs."""
+        for column, count in self.vectors(length):
+            self.write(self.results(offsets, column, count), position + column, count)
+
+    def vectors(self, length: Value) -> Iterator[tuple[Value, Value | None]]:
+        """Where each starts, and for the last, how many of its lanes count."""
+        whole = length & -self.lanes
+        for column in simd.loop(0, whole, self.lanes):
+            yield column, None
+        with simd.when(whole < length):
+            yield whole, length - whole
+
+    def results(self, offsets: dict[int, Any], column: Value, count: Value | None) -> list[Value]:
+        values, lanes = dict(self.hoisted), self.lanes
+        for i in (i for i in offsets if i < len(self.access)):
+            start, step = self.arrays[i] + offsets[i], self.strides[i][-1]
             if self.access[i] is Access.REPEATED:
                 values[i] = start[0]
             elif self.access[i] is Access.CONTIGUOUS:
-                values[i] = load(start + column, self.lanes, count)
+                values[i] = load(start + column, lanes, count)
             else:
-                step, lanes = self.strides[i][-1], self.lanes
                 values[i] = gather(
                     start + column * step, step, lanes, lanes if count is None else count
                 )
         values = evaluate(self.formula, values)
-        outputs = self.arrays[len(self.access) :]
-        for out, number in zip(outputs, self.formula.outputs, strict=True):
-            store(out + (row + column), simd.splat(values[number], self.lanes), count)
+        return [simd.splat(values[number], lanes) for number in self.formula.outputs]
+
+    def write(self, results: list[Value], position: Value, count: Value | None) -> None:
+        for out, result in zip(self.arrays[len(self.access) :], results, strict=False):
+            store(out + position, result, count)

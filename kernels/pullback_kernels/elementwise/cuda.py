@@ -9,13 +9,14 @@ An output may share its memory with an input of the same shape.
 import functools
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback_kernels.elementwise.cuda_primitives import EXPRESSIONS
 from pullback_kernels.elementwise.formula import Dtype, Formula, Step
-from pullback_kernels.elementwise.layout import Access, Layout, collapse
+from pullback_kernels.elementwise.layout import Access, Layout, Shape, collapse
 from pullback_kernels.runtime.cuda import CudaKernel, strided
 
 THREADS = 256
@@ -35,14 +36,15 @@ _C_TYPES = {
     "f8": "double",
 }
 
-_TEMPLATE = """\
+# Computes N neighbouring elements. If the last output is summed, it is returned, not stored.
+_PROCESS = """\
 template <class E, int N>
 struct alignas(sizeof(E) * N) Pack {{
   E at[N];
 }};
 
 template <int N>
-__device__ __forceinline__ void process({index} element, {parameters}) {{
+__device__ __forceinline__ auto process({index} element, {parameters}) {{
   {loads}
 #pragma unroll
   for (int lane = 0; lane < N; ++lane) {{
@@ -50,7 +52,9 @@ __device__ __forceinline__ void process({index} element, {parameters}) {{
   }}
   {stores}
 }}
+"""
 
+_KERNEL = """
 extern "C" __global__ void __launch_bounds__({threads}) {name}({index} size, {parameters}) {{
   const {index} element = (({index})blockIdx.x * {threads} + threadIdx.x) * {width};
   if (element + {width} <= size) {{
@@ -72,21 +76,29 @@ def supports(formula: Formula) -> bool:
 def run(formula: Formula, *arrays: Any) -> None:
     """`arrays` are the inputs, of any strides, and then the outputs."""
     inputs, outputs = arrays[: len(formula.inputs)], arrays[len(formula.inputs) :]
-    numbers = [isinstance(x, np.generic) for x in inputs]
-    described = (
-        None if number else (x.shape, x.strides, x.itemsize)
-        for x, number in zip(inputs, numbers, strict=True)
-    )
-    layout = collapse(outputs[0].shape, tuple(described))
+    layout = layout_of(outputs[0].shape, inputs)
     packed = [x for x, how in zip(inputs, layout.access, strict=True) if how is Access.CONTIGUOUS]
     aligned = not any(x.data.ptr % PACK_BYTES for x in (*packed, *outputs))
-    launch, geometry = _prepare(formula, layout, aligned)
-    passed = (x if number else strided(x) for x, number in zip(inputs, numbers, strict=True))
-    launch(outputs[0].size, *passed, *outputs, *geometry)
+    launch = _prepare(formula, layout, aligned)
+    launch(outputs[0].size, *arguments(layout, inputs, outputs))
+
+
+def layout_of(shape: Shape, inputs: Sequence[Any]) -> Layout:
+    described = (
+        None if isinstance(x, np.generic) else (x.shape, x.strides, x.itemsize) for x in inputs
+    )
+    return collapse(shape, tuple(described))
+
+
+def arguments(layout: Layout, inputs: Sequence[Any], outputs: Sequence[Any]) -> list[Any]:
+    """What `process` takes after the element."""
+    passed = [x if isinstance(x, np.generic) else strided(x) for x in inputs]
+    strides = [stride for i in layout.moving for stride in layout.strides[i]]
+    return [*passed, *outputs, *layout.shape[1:], *strides]
 
 
 @functools.lru_cache(maxsize=4096)
-def _prepare(formula: Formula, layout: Layout, aligned: bool) -> tuple[Any, list[int]]:
+def _prepare(formula: Formula, layout: Layout, aligned: bool) -> Any:
     size = math.prod(layout.shape)
     packed = [i for i, how in enumerate(layout.access) if how is Access.CONTIGUOUS]
     dtypes = [*(formula.inputs[i] for i in packed), *formula.output_dtypes]
@@ -98,21 +110,31 @@ def _prepare(formula: Formula, layout: Layout, aligned: bool) -> tuple[Any, list
     if not aligned or any(start % width for start in starts):
         width = 1
     compiled = kernel(formula, layout.access, len(layout.shape), width, size >= 1 << 31)
-    geometry = [*layout.shape[1:], *(s for i in layout.moving for s in layout.strides[i])]
-    return compiled[-(-size // (width * THREADS)), THREADS], geometry
+    return compiled[-(-size // (width * THREADS)), THREADS]
 
 
 @functools.lru_cache(maxsize=1024)
 def kernel(
     formula: Formula, access: tuple[Access, ...], ndim: int, width: int, huge: bool
 ) -> CudaKernel:
+    parts = source_parts(formula, access, ndim, huge, summed=False)
+    return CudaKernel(
+        parts["process"] + _KERNEL.format(threads=THREADS, width=width, **parts), parts["name"]
+    )
+
+
+def source_parts(
+    formula: Formula, access: tuple[Access, ...], ndim: int, huge: bool, *, summed: bool
+) -> dict[str, str]:
+    """The function `process`, and what a kernel's template needs to call it."""
+    stored = formula.output_dtypes[: len(formula.outputs) - summed]
     index = "long long" if huge else "unsigned"
     moving = Layout((), (), access).moving
     parameters = [
         (_c_type(dtype) if how is Access.NUMBER else f"const {_c_type(dtype)}*", f"in{i}")
         for i, (dtype, how) in enumerate(zip(formula.inputs, access, strict=True))
     ]
-    parameters += [(f"{_c_type(d)}*", f"out{i}") for i, d in enumerate(formula.output_dtypes)]
+    parameters += [(f"{_c_type(d)}*", f"out{i}") for i, d in enumerate(stored)]
     parameters += [(index, f"size{axis}") for axis in range(1, ndim)]
     parameters += [("long long", f"stride{i}_{axis}") for i in moving for axis in range(ndim)]
 
@@ -132,21 +154,21 @@ def kernel(
         pack = f"Pack<{_c_type(formula.dtypes[number])}, N>"
         loads.append(f"{pack} result{i};")
         steps.append(f"result{i}.at[lane] = v{number};")
-        stores.append(f"*({pack}*)(out{i} + element) = result{i};")
+        store = f"*({pack}*)(out{i} + element) = result{i};"
+        stores.append(store if i < len(stored) else f"return result{i}.at[0];")
 
-    name = "pb_" + re.sub(r"\W", "_", formula.name, flags=re.ASCII)
-    source = _TEMPLATE.format(
-        name=name,
-        index=index,
-        threads=THREADS,
-        width=width,
-        parameters=", ".join(map(" ".join, parameters)),
-        arguments=", ".join(parameter for _, parameter in parameters),
-        loads="\n  ".join(loads),
-        steps="\n    ".join(steps),
-        stores="\n  ".join(stores),
-    )
-    return CudaKernel(source, name)
+    parts = {
+        "name": "pb_" + re.sub(r"\W+", "_", formula.name, flags=re.ASCII).strip("_"),
+        "index": index,
+        "parameters": ", ".join(map(" ".join, parameters)),
+        "arguments": ", ".join(parameter for _, parameter in parameters),
+    }
+    body = {
+        "loads": "\n  ".join(loads),
+        "steps": "\n    ".join(steps),
+        "stores": "\n  ".join(stores),
+    }
+    return parts | {"process": _PROCESS.format(**parts, **body)}
 
 
 def _c_type(dtype: Dtype) -> str:

@@ -1,6 +1,7 @@
 """How the inputs of an elementwise kernel are walked to fill contiguous outputs."""
 
 import functools
+import math
 from enum import StrEnum
 from typing import NamedTuple
 
@@ -49,6 +50,12 @@ def collapse(shape: Shape, inputs: tuple[Strided, ...]) -> Layout:
         axes.append(here)
     strides = tuple(zip(*(axes or [[0] * len(inputs)]), strict=True))
     return Layout(tuple(sizes) or (1,), strides, tuple(map(_access, inputs, strides)))
+
+
+def summed_into(shape: Shape, axes: Shape) -> Strided:
+    """The sums over `axes`, described as one more input that broadcasts over those axes."""
+    kept = tuple(1 if axis in axes else size for axis, size in enumerate(shape))
+    return kept, tuple(math.prod(kept[axis + 1 :]) for axis in range(len(kept))), 1
 
 
 def _steps(ndim: int, strided: Strided) -> list[int]:

@@ -4,7 +4,10 @@ Raising at once would make the host wait for the device. So the device writes th
 flag, carries on within bounds, and the error is raised by the next read on the host.
 """
 
+import contextlib
 import itertools
+from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
@@ -17,6 +20,7 @@ _codes = itertools.count(1)
 _checks: dict[int, "Check"] = {}
 _flags: dict[_Device, Array] = {}  # int64 (code, value, limit); a code of 0 means no fault
 _armed: dict[_Device, Array] = {}  # the flags that may have changed since the host last looked
+_always_possible = ContextVar("always_possible", default=False)
 
 
 class Check:
@@ -32,12 +36,7 @@ class Check:
 
     def arm(self, like: Array) -> tuple[Array, int]:
         """The flag of the device that holds `like`, and the code, for `pb::report` (faults.cuh)."""
-        device = _device_of(like)
-        flag = _flags.get(device)
-        if flag is None:
-            with like.device:
-                flag = _flags.setdefault(device, namespace(like).zeros(3, np.int64))
-        _armed[device] = flag
+        flag = _armed[_device_of(like)] = _flag_of(like)
         return flag, self.code
 
     def clamp(self, indices: Array, low: int, high: int) -> Array:
@@ -63,8 +62,20 @@ class Check:
 
 def pending(like: Array) -> Array | None:
     """A 0-d device array that is nonzero after a fault, or None if there cannot have been one."""
+    if _always_possible.get():
+        return _flag_of(like)[0]
     flag = _armed.get(_device_of(like)) if _armed else None
     return None if flag is None else flag[0]
+
+
+@contextlib.contextmanager
+def possible() -> Iterator[None]:
+    """For code that is traced now and runs later, after faults that cannot be known yet."""
+    token = _always_possible.set(True)
+    try:
+        yield
+    finally:
+        _always_possible.reset(token)
 
 
 def raise_pending(like: Array) -> None:
@@ -77,6 +88,14 @@ def raise_pending(like: Array) -> None:
         with flag.device:
             flag.fill(0)
         _checks[code].fail(value, limit)
+
+
+def _flag_of(like: Array) -> Array:
+    device = _device_of(like)
+    if device not in _flags:
+        with like.device:
+            _flags.setdefault(device, namespace(like).zeros(3, np.int64))
+    return _flags[device]
 
 
 def _device_of(array: Array) -> _Device:

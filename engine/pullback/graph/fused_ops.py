@@ -1,0 +1,63 @@
+"""The ops that fusion makes."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from pullback.core import dtypes
+from pullback.core.interpreter import NO_PARAMS, as_tuple, top
+from pullback.core.kernel import Kernel
+from pullback.core.op import Op
+from pullback.core.tensor import Tensor
+from pullback.graph.body import Body, Node
+from pullback.ops.elementwise import Elementwise
+from pullback.ops.reduce import sum_op
+
+# With fewer terms in each sum, a separate reduction is as quick.
+LEAST_TERMS = 256
+NAMES_SHOWN = 6
+
+
+def fused_name(nodes: Sequence[Node]) -> str:
+    names = list(dict.fromkeys(node.op.name for node in nodes))
+    shown = [*names[: NAMES_SHOWN - 1], "...", names[-1]] if len(names) > NAMES_SHOWN else names
+    return f"fused({', '.join(shown)})"
+
+
+def can_end_a_chain(node: Node) -> bool:
+    """Whether it is a long sum over leading or trailing axes."""
+    if node.op is not sum_op:
+        return False
+    spec, axes = node.inputs[0].spec, node.params["axes"]
+    ends = tuple(range(len(axes))), tuple(range(spec.ndim - len(axes), spec.ndim))
+    long = spec.size and math.prod(spec.shape[axis] for axis in axes) >= LEAST_TERMS
+    return bool(long and axes in ends and spec.dtype in (dtypes.float32, dtypes.float64))
+
+
+class ChainAndSum(Op):
+    """An elementwise body whose last output is not stored, but goes into the sum `end`."""
+
+    _trusted = True
+
+    def __init__(self, body: Body, end: Node) -> None:
+        name = fused_name([*body.nodes, end])
+        chain = Elementwise(name, body.replay)
+        formula = chain.formula([value.spec for value in body.inputs], NO_PARAMS)
+        specs = tuple(value.spec for value in (*body.outputs[:-1], *end.outputs))
+
+        def apart(*inputs: Tensor) -> Any:
+            *stored, terms = as_tuple(top().apply(chain, inputs, NO_PARAMS))
+            return *stored, sum_op(terms, **end.params)
+
+        def launch(kind: str, *arrays: Any) -> None:
+            generator = importlib.import_module(f"pullback_kernels.elementwise.{kind}_sum")
+            generator.run(formula, end.inputs[0].spec.shape, end.params["axes"], *arrays)
+
+        cpu, cuda = (
+            Kernel(functools.partial(launch, kind), strided=True) for kind in ("cpu", "cuda")
+        )
+        super().__init__(name, lambda *_: specs, cpu=cpu, cuda=cuda, composition=apart)
