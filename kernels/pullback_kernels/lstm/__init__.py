@@ -1,0 +1,1 @@
+"""The recurrence of a long short-term memory."""

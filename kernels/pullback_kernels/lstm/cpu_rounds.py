@@ -1,0 +1,43 @@
+"""Rounds of work inside one launch, each of which needs all of the round before.
+
+The pool does not promise that tasks run at the same time, so a plain barrier could wait for ever.
+Here a task claims its own part of a round, then any part that is still unclaimed, and so only
+ever waits for work that is under way. A task that runs alone does everything.
+"""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback_kernels.runtime.cpu.jit import helper
+from pullback_kernels.runtime.cpu.pool import LINE, _increase, _pause, _read, _replace, _yield
+
+SPINS_BEFORE_YIELDING = 256
+
+
+def new_board(parts: int) -> NDArray[np.int64]:
+    """Counters on lines of their own: the parts finished, then the rounds claimed of each part."""
+    return np.zeros((parts + 1) * LINE, np.int64)
+
+
+@helper
+def claim(board: Any, round_: int, part: int) -> bool:
+    claimed = board + (part + 1) * LINE
+    return _read(claimed) == round_ and _replace(claimed, round_, round_ + 1)
+
+
+@helper
+def finish(board: Any) -> None:
+    _increase(board, 1)
+
+
+@helper
+def wait_for(board: Any, round_: int, parts: int) -> None:
+    """Returns when every round before this one is finished."""
+    spins = 0
+    while _read(board) < round_ * parts:
+        spins += 1
+        _pause()
+        if spins % SPINS_BEFORE_YIELDING == 0:
+            _yield()
