@@ -1,0 +1,123 @@
+"""What the ops on stacks of matrices share: their record, checks, and small pieces of rules."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core import convert, dtypes
+from pullback.core.interpreter import as_tuple
+from pullback.core.op import Op
+from pullback.core.sample import Sample
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+from pullback.errors import DtypeError, ShapeError
+from pullback.ops import batching
+from pullback.ops.arithmetic import conj
+from pullback.ops.registry import builtin
+from pullback.ops.triangles import eye
+from pullback_kernels.linalg import reference
+from pullback_kernels.runtime.arrays import namespace
+
+SOLVABLE = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
+
+
+def matrix_op(
+    name: str,
+    infer: Callable[..., Any],
+    *,
+    square: bool = True,
+    if_empty: Sequence[int] = (0, 0, 0),
+    **record: Any,
+) -> Op:
+    """An op whose inputs have the same leading axes, with the reference of the same name.
+
+    `if_empty` has the value of each output when an input is empty. Params reach only the rules.
+    """
+
+    def checked(x: Spec, *others: Spec, **_: Any) -> Any:
+        require_matrices(name, x, square=square)
+        if x.dtype not in SOLVABLE:
+            raise DtypeError(f"takes {', '.join(map(str, SOLVABLE))}, not {x.dtype}")
+        return infer(x, *others)
+
+    def run(*arrays: Any, **_: Any) -> Any:
+        if all(array.size for array in arrays):
+            return getattr(reference, name)(*arrays)
+        specs = infer(*(Spec.of(array.shape, array.dtype) for array in arrays))
+        pairs = zip(as_tuple(specs), if_empty, strict=False)
+        filled = [namespace(arrays[0]).full(spec.shape, value, spec.dtype) for spec, value in pairs]
+        return filled[0] if isinstance(specs, Spec) else filled
+
+    op: Op = Op(name, checked, reference=run, batch=batching.as_leading_axis(lambda: op), **record)
+    return builtin(op)
+
+
+def require_matrices(name: str, x: Tensor | Spec, *, square: bool = False) -> None:
+    if x.ndim < 2 or (square and x.shape[-1] != x.shape[-2]):
+        wanted = "square matrices, (..., n, n)" if square else "matrices, (..., m, n)"
+        raise ShapeError(f"{name}: takes {wanted}, but the shape is {x.shape}")
+
+
+def as_matrices(name: str, x: Any, *, square: bool = False) -> Tensor:
+    """x as a stack of float or complex matrices."""
+    (tensor,) = convert.promoted(name, x, inexact=True)
+    require_matrices(name, tensor, square=square)
+    return tensor
+
+
+def real_vectors(x: Spec) -> Spec:
+    """A real number for each element on the diagonal."""
+    return Spec.of((*x.shape[:-2], min(x.shape[-2:])), dtypes.real_part(x.dtype))
+
+
+def is_complex(x: Tensor | Spec) -> bool:
+    return dtypes.KINDS[x.dtype] == "c"
+
+
+def adjoint(x: Tensor) -> Tensor:
+    return conj(x).mT
+
+
+def hermitian_part(x: Tensor) -> Tensor:
+    return (x + adjoint(x)) / 2
+
+
+def on_diagonal(x: Tensor) -> Tensor:
+    """A square mask, as wide as the last axis of x."""
+    return eye(x.shape[-1], dtype=dtypes.bool_, device=x.device)
+
+
+def as_row(x: Tensor) -> Tensor:
+    return x[..., None, :]
+
+
+def as_column(x: Tensor) -> Tensor:
+    return x[..., None]
+
+
+def random_matrices(rng: Any, *shape: int, complex_: bool = False, hermitian: bool = False) -> Any:
+    """For samples: the singular values are near 1, 2, 3 and so on, so differences are accurate."""
+    parts = rng.normal(size=(2, *shape))
+    u, _, vh = np.linalg.svd(parts[0] + 1j * parts[1] if complex_ else parts[0], False)
+    sizes = np.arange(1, u.shape[-1] + 1) + rng.uniform(0, 0.2, u.shape[-1])
+    return (u * sizes) @ (u.conj().mT if hermitian else vh)
+
+
+def square_samples(rng: Any, *, hermitian: bool = False) -> list[Sample]:
+    return [
+        Sample(random_matrices(rng, 2, 3, 3, hermitian=hermitian)),
+        Sample(random_matrices(rng, 3, 3, complex_=True, hermitian=hermitian)),
+        Sample(np.ones((2, 0, 0))),
+        Sample(np.ones((0, 2, 2))).values_only(),
+        Sample(np.ones((2, 3))).raises(ShapeError),
+    ]
+
+
+def oblong_samples(rng: Any) -> list[Sample]:
+    return [
+        Sample(random_matrices(rng, 2, 3, 2)),
+        Sample(random_matrices(rng, 4, 3, complex_=True)),
+        Sample(np.ones((2, 0))),
+        Sample(np.ones(3)).raises(ShapeError),
+    ]

@@ -1,0 +1,1 @@
+"""Factorizations, and what comes from them."""
