@@ -32,7 +32,8 @@ lint: .venv-dev/installed
 	PATH="$(CURDIR)/.venv-dev/bin:$$PATH" ci/lint
 
 bench: .venv-dev/installed
-	for name in kernels step overhead; do .venv-dev/bin/python -m bench.$$name $(ARGS) || exit; done
+	.venv-dev/bin/python -m pip install --quiet --editable ".[jax]"
+	for name in kernels overhead race graphs; do .venv-dev/bin/python -m bench.$$name $(ARGS) || exit; done
 
 clean:
 	rm -rf .venv-* build dist reports

@@ -45,7 +45,7 @@ def vectorize(f: Function) -> Function:
     >>> vectorize(lambda x: x * math.log(x) if x > 0 else 0)([-1.0, 1.0])
     Tensor([0., 0.], dtype=float32)
     """
-    name, signature = getattr(f, "__name__", "vectorize").strip("<>"), inspect.signature(f)
+    name = getattr(f, "__name__", "vectorize").strip("<>")
 
     @functools.lru_cache(maxsize=64)
     def op_for(found: tuple[dtypes.Dtype, ...], positional: int, names: tuple[str, ...]) -> Op:
@@ -55,7 +55,6 @@ def vectorize(f: Function) -> Function:
 
     @functools.wraps(f)
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        signature.bind(*args, **kwargs)
         inputs = convert.promoted(name, *args, *kwargs.values(), numbers=True)
         return top().apply(
             op_for(tuple(x.dtype for x in inputs), len(args), tuple(kwargs)), inputs, {}
