@@ -1,20 +1,23 @@
 """Activations."""
 
+import functools
+import math
 from typing import Any
 
 from pullback.core import convert
 from pullback.core.dtypes import float32, float64
 from pullback.core.interpreter import top
 from pullback.core.kernel import Kernel
+from pullback.core.op import Function
 from pullback.core.sample import Sample
 from pullback.core.spec import Spec, broadcast
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.errors import DtypeError, ShapeError
 from pullback.ops.arithmetic import abs, strong_multiply, where
-from pullback.ops.define import SPECIAL, unary
+from pullback.ops.define import SPECIAL, Unary, unary
 from pullback.ops.elementwise import Elementwise
-from pullback.ops.exponential import exp
+from pullback.ops.exponential import erfc, exp, expm1, log1p, tanh
 from pullback.ops.registry import builtin
 from pullback.ops.update import update
 
@@ -91,11 +94,6 @@ def leaky_relu_bp(x: Any, dy: Any, alpha: Any = 0.01, *, out: Variable | None = 
     return out
 
 
-def _sigmoid(x: Tensor) -> Tensor:
-    small = exp(-abs(x))  # never overflows
-    return where(x >= 0, 1, small) / (1 + small)
-
-
 relu = unary(
     "relu",
     "max(x, 0). The slope at 0 is 0.",
@@ -103,6 +101,124 @@ relu = unary(
     formula=lambda x: where(x <= 0, 0, x),
     kinds="f",
 )
-sigmoid = unary(
-    "sigmoid", "1 / (1 + exp(-x))", lambda out: out * (1 - out), formula=_sigmoid, kinds="f"
+
+
+def _widely(formula: Function) -> Function:
+    """The same formula, which takes half precision through float32 and rounds once."""
+
+    @functools.wraps(formula)
+    def wide(*args: Tensor, **named: Tensor) -> Any:
+        dtype = (*args, *named.values())[0].dtype
+        if dtype.itemsize >= float32.itemsize:
+            return formula(*args, **named)
+        args = tuple(x.astype(float32) for x in args)
+        return formula(*args, **{k: x.astype(float32) for k, x in named.items()}).astype(dtype)
+
+    return wide
+
+
+def _smooth(name: str, doc: str, formula: Function, slope: Function) -> Unary:
+    """A formula may split at 0 to avoid overflow, since only the slope is ever differentiated."""
+    return unary(name, doc, _widely(slope), formula=_widely(formula), kinds="f")
+
+
+def _tail(x: Tensor) -> Tensor:
+    return exp(-abs(x))  # never overflows
+
+
+sigmoid: Unary = _smooth(
+    "sigmoid",
+    "1 / (1 + exp(-x))",
+    lambda x: where(x >= 0, 1, _tail(x)) / (1 + _tail(x)),
+    lambda x: _sigmoid_slope(x),
 )
+# As sigmoid * (1 - sigmoid), it would round to 0 for large x.
+_sigmoid_slope: Unary = _smooth(
+    "sigmoid_slope",
+    "",
+    lambda x: _tail(x) / (1 + _tail(x)) ** 2,
+    lambda x, out: -out * tanh(0.5 * x),
+)
+softplus = _smooth(
+    "softplus",
+    "log(1 + exp(x)), without overflow.",
+    lambda x: where(x > 0, x, 0) + log1p(_tail(x)),
+    lambda x: sigmoid(x),
+)
+log_sigmoid = _smooth(
+    "log_sigmoid",
+    "log(sigmoid(x)), which stays accurate where the sigmoid rounds to 0 or 1.",
+    lambda x: where(x < 0, x, 0) - log1p(_tail(x)),
+    lambda x: sigmoid(-x),
+)
+
+# Past this, the gates below are exactly 0 or 1, even in float64.
+_SATURATED = 800.0
+_TANH_LINEAR = 2 * math.sqrt(2 / math.pi)
+_TANH_CUBIC = 0.044715 * _TANH_LINEAR
+
+
+def _gated(name: str, doc: str, gate: Function, gate_slope: Function) -> Unary:
+    """x * gate(x), for a gate that rises from 0 to 1."""
+
+    def slope(x: Tensor) -> Any:
+        # Bounded, so that no derivative meets the powers of a huge x.
+        near = where(x > _SATURATED, _SATURATED, where(x < -_SATURATED, -_SATURATED, x))
+        return gate(near) + near * gate_slope(near)
+
+    return _smooth(name, doc, lambda x: strong_multiply(x, gate(x)), slope)
+
+
+def _tanh_logit(x: Tensor) -> Tensor:
+    """(1 + tanh(u)) / 2 is sigmoid(2 u), which does not cancel for negative u."""
+    return x * (_TANH_LINEAR + _TANH_CUBIC * (x * x))
+
+
+silu = _gated("silu", "x * sigmoid(x)", sigmoid, _sigmoid_slope)
+_gelu = _gated(
+    "gelu",
+    "",
+    lambda x: 0.5 * erfc(-math.sqrt(0.5) * x),
+    lambda x: (2 * math.pi) ** -0.5 * exp(-0.5 * (x * x)),
+)
+_gelu_tanh = _gated(
+    "gelu_tanh",
+    "",
+    lambda x: sigmoid(_tanh_logit(x)),
+    lambda x: _sigmoid_slope(_tanh_logit(x)) * (_TANH_LINEAR + 3 * _TANH_CUBIC * (x * x)),
+)
+
+
+def gelu(x: Any, approximate: bool = False) -> Tensor:
+    """`x * P(Z <= x)`, where Z is standard normal.
+
+    With `approximate`, the probability is `(1 + tanh(sqrt(2 / pi) * (x + 0.044715 * x**3))) / 2`.
+
+    >>> gelu([0.0, 10.0])
+    Tensor([ 0., 10.], dtype=float32)
+    """
+    if approximate not in (True, False):  # the string "none" would count as true
+        raise TypeError(f"gelu: approximate must be True or False, not {approximate!r}")
+    return _gelu_tanh(x) if approximate else _gelu(x)
+
+
+elu_op = builtin(
+    Elementwise(
+        "elu",
+        _widely(lambda x, alpha: where(x > 0, x, alpha * expm1(x))),
+        (
+            _widely(lambda x, alpha: where(x > 0, 1, alpha * exp(x))),
+            lambda x: where(x > 0, 0, expm1(x)),
+        ),
+        samples=_leaky_samples(1),
+    )
+)
+
+
+def elu(x: Any, alpha: Any = 1.0) -> Tensor:
+    """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere. The slope at 0 is `alpha`.
+
+    >>> elu([-math.inf, 2.0])
+    Tensor([-1.,  2.], dtype=float32)
+    """
+    return elu_op(x, alpha)

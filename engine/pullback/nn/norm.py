@@ -1,0 +1,284 @@
+"""Layer, RMS and batch normalization. Gain and bias lie along the last axis.
+
+A float `eps` is built into the fused kernels. A tensor `eps` takes the composition instead.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.autodiff.reverse import stop_gradient
+from pullback.core import convert, dtypes
+from pullback.core.op import Function, Op
+from pullback.core.sample import Sample
+from pullback.core.spec import Shape, Spec
+from pullback.core.tensor import Tensor
+from pullback.core.variable import Variable
+from pullback.errors import DtypeError, ShapeError
+from pullback.nn.operands import narrowed, number_within, widened
+from pullback.ops import batching
+from pullback.ops.arithmetic import strong_multiply
+from pullback.ops.elementwise import Elementwise
+from pullback.ops.exponential import sqrt
+from pullback.ops.registry import at_least, builtin, tuned
+from pullback.ops.update import update
+from pullback_kernels.norm import reference
+
+LEAST_TUNED_SIZE = 1 << 11
+
+
+def _require_channels(x: Spec | Tensor, prefix: str = "", **vectors: Any) -> None:
+    if not x.ndim:
+        raise ShapeError(f"{prefix}x has shape (), but needs a last axis of features")
+    for name, vector in vectors.items():
+        if vector.shape != x.shape[-1:]:
+            raise ShapeError(
+                f"{prefix}{name} has shape {vector.shape}, but must have {x.shape[-1:]}, "
+                f"the last axis of x (shape {x.shape})"
+            )
+
+
+def _record(name: str, inputs: Sequence[str], vectors_out: int, **rules: Any) -> Op:
+    """An op that gives a tensor like x, and then this many like the gain."""
+
+    def infer(*specs: Spec, eps: float) -> Any:
+        named = dict(zip(inputs, specs, strict=True))
+        dtypes.require("f", **{key: spec.dtype for key, spec in named.items()})
+        x = named.pop("x")
+        if (dy := named.pop("dy", x)) is not x:
+            raise ShapeError(f"dy is {dy}, but x is {x}")
+        _require_channels(x, **named)
+        return (x, *[named["gain"]] * vectors_out) if vectors_out else x
+
+    kernels = tuned("norm", name, at_least(LEAST_TUNED_SIZE))
+    samples = _samples(inputs, by_columns=name.startswith("batch"))
+    oracle = getattr(reference, name)
+    return builtin(Op(name, infer, reference=oracle, **kernels, samples=samples, **rules))
+
+
+def _samples(inputs: Sequence[str], by_columns: bool) -> Callable[[Any], list[Sample]]:
+    def samples(rng: Any) -> list[Sample]:
+        def sample(*shape: int, mean: float = 0) -> Sample:
+            rest = (rng.normal(size=shape if name == "dy" else shape[-1]) for name in inputs[1:])
+            return Sample(rng.normal(mean, size=shape), *rest, eps=0.01)
+
+        mismatched = sample(2, 3)
+        mismatched.inputs[1] = np.ones(2)
+        return [
+            sample(2, 3, 5),
+            sample(3, 0).values_only(),
+            sample(0, 3).values_only(),
+            (sample(7, 1) if by_columns else sample(7)).values_only(),
+            sample(150, 200, mean=1000).values_only(),
+            sample(1100, 6).values_only(),
+            sample(9, 2053).values_only(),
+            mismatched.raises(ShapeError),
+        ]
+
+    return samples
+
+
+def _leading(x: Tensor) -> Shape:
+    return tuple(range(x.ndim - 1))
+
+
+def _centered(x: Tensor, axes: int | Shape) -> Tensor:
+    roughly = x - stop_gradient(x.mean(axes, keepdims=True))
+    return roughly - roughly.mean(axes, keepdims=True)  # what the first mean lost to rounding
+
+
+def _scale(x: Tensor, axes: int | Shape, eps: Any) -> Tensor:
+    return 1 / sqrt((x * x).mean(axes, keepdims=True) + eps)
+
+
+def _rms_norm(x: Tensor, gain: Tensor, *, eps: Any) -> Tensor:
+    return x * _scale(x, -1, eps) * gain
+
+
+def _rms_norm_bp(x: Tensor, gain: Tensor, dy: Tensor, *, eps: float) -> tuple[Tensor, Tensor]:
+    scale = _scale(x, -1, eps)
+    unit = x * scale
+    moments = strong_multiply(dy, unit)
+    along_unit = strong_multiply(unit, (moments * gain).mean(-1, keepdims=True))
+    return strong_multiply(dy * gain - along_unit, scale), moments.sum(_leading(x))
+
+
+def _layer_norm(x: Tensor, gain: Tensor, bias: Tensor, *, eps: Any) -> Tensor:
+    return _rms_norm(_centered(x, -1), gain, eps=eps) + bias
+
+
+def _layer_norm_bp(x: Tensor, gain: Tensor, dy: Tensor, *, eps: float) -> tuple[Tensor, ...]:
+    dx, dgain = _rms_norm_bp(_centered(x, -1), gain, dy, eps=eps)
+    return dx - dx.mean(-1, keepdims=True), dgain, dy.sum(_leading(x))
+
+
+def _batch_norm(x: Tensor, gain: Tensor, bias: Tensor, *, eps: Any) -> tuple[Tensor, ...]:
+    centered = _centered(x, _leading(x))
+    variance = (centered * centered).mean(_leading(x))
+    return centered * (gain / sqrt(variance + eps)) + bias, x.mean(_leading(x)), variance
+
+
+def _batch_norm_bp(
+    x: Tensor, gain: Tensor, dy: Tensor, dmean: Tensor, dvariance: Tensor, *, eps: float
+) -> tuple[Tensor, ...]:
+    axes = _leading(x)
+    centered = _centered(x, axes)
+    scale = _scale(centered, axes, eps)
+    unit, factor = centered * scale, gain * scale
+    dgain, dbias = (dy * unit).sum(axes), dy.sum(axes)
+    shared = dmean + 2 * dvariance * centered - factor * (dbias + unit * dgain)
+    return factor * dy + shared / math.prod(x.shape[:-1]), dgain, dbias
+
+
+def _batch_of_rows(op: Callable[[], Op]) -> Function:
+    """A batch of x alone is only more rows."""
+
+    def batch(mapped: Sequence[bool], *inputs: Tensor, eps: float) -> Any:
+        if not any(mapped[1:]):
+            return op()(*inputs, eps=eps)
+        composition = op().composition
+        assert composition is not None
+        return composition(*batching.aligned(mapped, inputs), eps=eps)
+
+    return batch
+
+
+layer_norm_op: Op = _record(
+    "layer_norm",
+    ("x", "gain", "bias"),
+    0,
+    backward=lambda dy, x, gain, bias, *, eps: layer_norm_bp_op(x, gain, dy, eps=eps),
+    keeps=(0, 1),
+    composition=_layer_norm,
+    batch=_batch_of_rows(lambda: layer_norm_op),
+)
+layer_norm_bp_op = _record("layer_norm_bp", ("x", "gain", "dy"), 2, composition=_layer_norm_bp)
+rms_norm_op: Op = _record(
+    "rms_norm",
+    ("x", "gain"),
+    0,
+    backward=lambda dy, x, gain, *, eps: rms_norm_bp_op(x, gain, dy, eps=eps),
+    composition=_rms_norm,
+    batch=_batch_of_rows(lambda: rms_norm_op),
+)
+rms_norm_bp_op = _record("rms_norm_bp", ("x", "gain", "dy"), 1, composition=_rms_norm_bp)
+batch_norm_op = _record(
+    "batch_norm",
+    ("x", "gain", "bias"),
+    2,
+    backward=lambda dys, x, gain, bias, *, eps: batch_norm_bp_op(x, gain, *dys, eps=eps),
+    keeps=(0, 1),
+    composition=_batch_norm,
+)
+batch_norm_bp_op = _record(
+    "batch_norm_bp", ("x", "gain", "dy", "dmean", "dvariance"), 2, composition=_batch_norm_bp
+)
+
+rescale_op = builtin(
+    Elementwise(
+        "rescale",
+        lambda x, mean, scale, bias: (x - mean) * scale + bias,
+        (lambda scale: scale, lambda scale: -scale, lambda x, mean: x - mean, 1),
+        samples=lambda rng: [Sample(rng.normal(size=(3, 5)), *rng.normal(size=(3, 5)))],
+    )
+)
+moving_average_op = builtin(
+    Elementwise(
+        "moving_average",
+        lambda old, new, momentum: (1 - momentum) * old + momentum * new,
+        samples=lambda rng: [Sample(*rng.normal(size=(2, 5)), 0.1)],
+    )
+)
+
+
+def _apply(op: Op, inputs: Sequence[Tensor], eps: Any) -> Any:
+    if type(eps := number_within(op.name, "eps", eps, 0, math.inf)) is float:
+        return op(*inputs, eps=eps)
+    op._infer([x._spec for x in inputs], {"eps": 0.0})
+    assert op.composition is not None
+    return op.composition(*inputs, eps=eps.astype(inputs[0].dtype))
+
+
+def layer_norm(x: Any, gain: Any, bias: Any, eps: Any = 1e-5) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * gain + bias`, with the moments over the last axis.
+
+    >>> layer_norm([10000.0, 10002.0], [1.0, 1.0], [0.0, 5.0], eps=0)
+    Tensor([-1.,  6.], dtype=float32)
+    """
+    inputs, dtype = widened("layer_norm", x, gain, bias)
+    return narrowed(_apply(layer_norm_op, inputs, eps), dtype)
+
+
+def rms_norm(x: Any, gain: Any, eps: Any = 1e-6) -> Tensor:
+    """`x / sqrt(mean(x ** 2) + eps) * gain`, with the mean over the last axis.
+
+    >>> rms_norm([1.0, 7.0], [1.0, 1.0], eps=0)
+    Tensor([0.2, 1.4], dtype=float32)
+    """
+    inputs, dtype = widened("rms_norm", x, gain)
+    return narrowed(_apply(rms_norm_op, inputs, eps), dtype)
+
+
+def batch_norm(
+    x: Any,
+    gain: Any,
+    bias: Any,
+    eps: Any = 1e-5,
+    running: Sequence[Variable] | None = None,
+    training: bool = True,
+    momentum: Any = 0.1,
+) -> Tensor:
+    """`(x - mean) / sqrt(variance + eps) * gain + bias`, with moments over all axes but the last.
+
+    `running` is a pair of variables, mean and variance. In training, the moments are the batch's
+    own, and each variable moves towards its moment by the share `momentum`; the variance that it
+    gets is the unbiased one. An empty batch changes neither, and a batch of one row is an error.
+    Out of training, the moments are those in `running`.
+
+    >>> running = Variable([0.0]), Variable([1.0])
+    >>> batch_norm([[1.0], [3.0]], [1.0], [0.0], eps=0, running=running, momentum=0.5).tolist()
+    [[-1.0], [1.0]]
+    >>> [each.item() for each in running]
+    [1.0, 1.5]
+    """
+    (x, gain, bias), dtype = widened("batch_norm", x, gain, bias)
+    _require_channels(x, "batch_norm: ", gain=gain, bias=bias)
+    if running is not None:
+        _require_running(x, running)
+    if not training:
+        if running is None:
+            raise ValueError("batch_norm: with training=False it needs running=(mean, variance)")
+        eps = number_within("batch_norm", "eps", eps, 0, math.inf)
+        mean, variance = (each.astype(x.dtype) for each in running)
+        return narrowed(rescale_op(x, mean, gain / sqrt(variance + eps), bias), dtype)
+
+    momentum = number_within("batch_norm", "momentum", momentum, 0, 1)
+    rows = math.prod(x.shape[:-1])
+    if rows == 1:
+        raise ShapeError(
+            f"batch_norm: x has shape {x.shape}, and one row has no variance to train on. "
+            "Give a larger batch, or training=False"
+        )
+    if not rows:
+        return narrowed(x * gain + bias, dtype)
+    y, mean, variance = _apply(batch_norm_op, (x, gain, bias), eps)
+    if running is not None:
+        for average, moment in zip(running, (mean, variance * (rows / (rows - 1))), strict=True):
+            share = momentum if type(momentum) is float else narrowed(momentum, average.dtype)
+            update([average], moving_average_op, average, narrowed(moment, average.dtype), share)
+    return narrowed(y, dtype)
+
+
+def _require_running(x: Tensor, running: Any) -> None:
+    given = running if isinstance(running, tuple | list) else [running]
+    if len(given) != 2 or not all(isinstance(each, Variable) for each in given):
+        kinds = ", ".join(type(each).__name__ for each in given)
+        raise TypeError(f"batch_norm: running must be two variables, mean and variance, not {kinds}")
+    named = dict(zip(("the running mean", "the running variance"), given, strict=True))
+    _require_channels(x, "batch_norm: ", **named)
+    convert.one_device("batch_norm", [x, *given])
+    for name, variable in named.items():
+        if dtypes.KINDS[variable.dtype] != "f":
+            raise DtypeError(f"batch_norm: {name} has dtype {variable.dtype}, but must be float")

@@ -1,0 +1,36 @@
+"""The arguments of norms and losses, which compute in float32 at least and round once."""
+
+import numbers
+from typing import Any
+
+from pullback.core import convert
+from pullback.core.dtypes import KINDS, Dtype, float32
+from pullback.core.tensor import Operand, Tensor
+from pullback.errors import DtypeError, ShapeError
+
+
+def widened(name: str, *args: Any) -> tuple[list[Tensor], Dtype]:
+    """The arguments as real floats of one dtype that is fit to compute in, and the result's."""
+    tensors = convert.promoted(name, *args, inexact=True)
+    dtype = tensors[0]._spec.dtype
+    if KINDS[dtype] != "f":
+        raise DtypeError(f"{name}: takes real numbers, not {dtype}")
+    return tensors if dtype.itemsize >= 4 else [x.astype(float32) for x in tensors], dtype
+
+
+def narrowed(y: Tensor, dtype: Dtype) -> Tensor:
+    return y if y._spec.dtype is dtype else y.astype(dtype)
+
+
+def number_within(name: str, what: str, value: Any, low: float, high: float) -> Any:
+    """A float from `low` to `high`, or a 0-d tensor, whose value may not be known yet."""
+    if type(value) is not float:
+        if isinstance(value, Operand):
+            if value.ndim:
+                raise ShapeError(f"{name}: {what} must be one number, not of shape {value.shape}")
+            return value._tensor()
+        if not isinstance(value, numbers.Real):
+            raise TypeError(f"{name}: {what} must be a number, not {value!r}")
+    if not low <= float(value) <= high:
+        raise ValueError(f"{name}: {what} must be from {low} to {high}, not {value}")
+    return float(value)

@@ -1,0 +1,123 @@
+"""Launches the kernels of cuda_rows.cu and cuda_columns.cu."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from pullback_kernels.runtime.arrays import Array, namespace
+from pullback_kernels.runtime.cuda import CudaKernel, multiprocessors
+from pullback_kernels.runtime.cuda.common import (
+    LOADS_IN_FLIGHT,
+    PACK_BYTES,
+    THREADS,
+    ceil_div,
+    ceil_power_of_two,
+    is_aligned,
+    pack_size,
+    row_teams,
+)
+
+# On each multiprocessor: as many as there are registers for, when each keeps sums of its own.
+RESIDENT_THREADS = 512
+# The columns that a block takes when it reads the input, in packs, and when it adds up sums.
+STRIP_LANES, SUM_LANES = 32, 8
+COEFFICIENTS = 4
+
+
+class RowKernels(NamedTuple):
+    forward: CudaKernel
+    backward: CudaKernel
+    add_sums: CudaKernel
+
+
+class ColumnKernels(NamedTuple):
+    take_sums: CudaKernel
+    solve: CudaKernel
+    write: CudaKernel
+
+
+def _kernels(file: str, names: str, **defines: int) -> list[CudaKernel]:
+    return [CudaKernel(Path(__file__).with_name(file), name, **defines) for name in names.split()]
+
+
+_ROWS = "cuda_rows.cu", "row_norm row_norm_bp row_norm_sums"
+_COLUMNS = "cuda_columns.cu", "batch_norm_sums batch_norm_solve batch_norm_write"
+LAYER, RMS = (RowKernels(*_kernels(*_ROWS, CENTERS=centers)) for centers in (True, False))
+BATCH, BATCH_BP = (
+    ColumnKernels(*_kernels(*_COLUMNS, BACKWARD=backward, THREADS=THREADS))
+    for backward in (False, True)
+)
+
+
+def layer_norm(x: Array, gain: Array, bias: Array, y: Array, *, eps: float) -> None:
+    _normalize(LAYER, x, gain, bias, y, eps)
+
+
+def rms_norm(x: Array, gain: Array, y: Array, *, eps: float) -> None:
+    _normalize(RMS, x, gain, gain, y, eps)
+
+
+def layer_norm_bp(x: Array, gain: Array, dy: Array, *gradients: Array, eps: float) -> None:
+    _pull(LAYER, x, gain, dy, *gradients, eps=eps)
+
+
+def rms_norm_bp(x: Array, gain: Array, dy: Array, *gradients: Array, eps: float) -> None:
+    _pull(RMS, x, gain, dy, *gradients, eps=eps)
+
+
+def batch_norm(
+    x: Array, gain: Array, bias: Array, y: Array, mean: Array, variance: Array, *, eps: float
+) -> None:
+    _by_columns(BATCH, x, x, y, eps, gain, bias, bias, mean, variance)
+
+
+def batch_norm_bp(
+    x: Array, gain: Array, dy: Array, dmean: Array, dvariance: Array, *gradients: Array, eps: float
+) -> None:
+    dx, dgain, dbias = gradients
+    _by_columns(BATCH_BP, x, dy, dx, eps, gain, dmean, dvariance, dgain, dbias)
+
+
+def _layout(x: Array, *others: Array) -> tuple[int, int, int]:
+    """The rows, the columns, and how many values a thread can move at once."""
+    columns = x.shape[-1]
+    return x.size // columns, columns, pack_size(x.dtype.itemsize, is_aligned(x, *others), columns)
+
+
+def _normalize(
+    kernels: RowKernels, x: Array, gain: Array, bias: Array, y: Array, eps: float
+) -> None:
+    rows, length, pack = _layout(x, gain, bias, y)
+    blocks, threads, lanes = row_teams(rows, length // pack * PACK_BYTES)
+    kernels.forward[blocks, threads](x, gain, bias, y, rows, length, lanes, int(pack > 1), eps)
+
+
+def _pull(
+    kernels: RowKernels, x: Array, gain: Array, dy: Array, dx: Array, *totals: Array, eps: float
+) -> None:
+    rows, length, pack = _layout(x, gain, dy, dx)
+    blocks, threads, lanes = row_teams(rows, length // pack * PACK_BYTES)
+    blocks = min(blocks, multiprocessors(x) * RESIDENT_THREADS // threads)
+    sums = namespace(x).empty((blocks, 2, length), x.dtype)
+    kernels.backward[blocks, threads](x, gain, dy, dx, sums, rows, length, lanes, int(pack > 1), eps)
+    grid = ceil_div(length, SUM_LANES), len(totals)
+    kernels.add_sums[grid, THREADS](sums, totals[0], totals[-1], blocks, length, SUM_LANES)
+
+
+def _by_columns(
+    kernels: ColumnKernels, x: Array, dy: Array, out: Array, eps: float, *by_channel: Array
+) -> None:
+    xp, (rows, columns, pack) = namespace(x), _layout(x, dy, out)
+    lanes = min(ceil_power_of_two(columns // pack), STRIP_LANES)
+    strips = ceil_div(columns // pack, lanes)
+    filling = ceil_div(2 * multiprocessors(x) * RESIDENT_THREADS, strips * THREADS)
+    parts = min(filling, ceil_div(rows * lanes, THREADS * LOADS_IN_FLIGHT))
+    sums = xp.empty((parts, 4 if kernels is BATCH_BP else 2, columns), np.float64)
+    coefficients = xp.empty((COEFFICIENTS, columns), x.dtype)
+    layout = rows, columns, lanes, int(pack > 1)
+    kernels.take_sums[(strips, parts), THREADS](x, dy, sums, *layout)
+    kernels.solve[ceil_div(columns, SUM_LANES), THREADS](
+        x, sums, coefficients, *by_channel, parts, rows, columns, SUM_LANES, eps
+    )
+    kernels.write[(strips, parts), THREADS](x, dy, coefficients, out, *layout)

@@ -1,0 +1,162 @@
+// Batch norm and its gradient (BACKWARD) in two passes over memory: one takes sums down the
+// columns, one writes the result.
+//
+// The `lanes` threads of a team take neighbouring columns, and the teams of the grid share the
+// rows. A thread sums each short run of rows about its own first value, so that nothing cancels,
+// and moves the sums to a common origin, the first row, in double. Between the passes, the blocks'
+// sums are added in order and become a few coefficients for each column.
+#include "teams.cuh"
+
+constexpr int RUN = 32;
+// With d = x - origin: the sums of d and d * d, then of dy and dy * d.
+constexpr int SUMS = BACKWARD ? 4 : 2;
+// The result is (x - center) * slope + shift, plus dy * factor in the gradient.
+enum Coefficient { CENTER, SLOPE, SHIFT, FACTOR };
+
+// This thread's part of the matrix: N columns at each of first, first + step, ... before end.
+template <int N>
+struct Strip {
+  long long column, first, step, end;
+  bool exists;
+
+  __device__ __forceinline__ Strip(long long rows, long long columns, int lanes) {
+    const int teams = blockDim.x / lanes;
+    column = (static_cast<long long>(blockIdx.x) * lanes + threadIdx.x % lanes) * N;
+    exists = column < columns;
+    first = (blockIdx.y * teams + threadIdx.x / lanes) * columns + column;
+    step = gridDim.y * teams * columns;
+    end = exists ? rows * columns : 0;
+  }
+};
+
+template <int N>
+__device__ __forceinline__ void sum_columns(const T* __restrict__ x, const T* __restrict__ dy,
+                                            double* __restrict__ sums, long long rows,
+                                            long long columns, int lanes) {
+  const Strip<N> strip(rows, columns, lanes);
+  double totals[4][N] = {};
+#pragma unroll 1
+  for (long long at = strip.first; at < strip.end;) {
+    const pb::Pack<T, N> origin = pb::load<N>(x + at);
+    const int count = pb::least(pb::ceil_div(strip.end - at, strip.step), RUN);
+    T runs[4][N] = {};
+#pragma unroll 4
+    for (int row = 0; row < count; ++row, at += strip.step) {
+      const pb::Pack<T, N> pack = pb::load<N>(x + at);
+      const pb::Pack<T, N> given = BACKWARD ? pb::load<N>(dy + at) : pack;
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const T offset = pack[i] - origin[i];
+        runs[0][i] += offset;
+        runs[1][i] += offset * offset;
+        runs[2][i] += given[i];
+        runs[3][i] += given[i] * offset;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const double distance = double(origin[i]) - x[strip.column + i];
+      const double moved = runs[0][i] + distance * count;
+      totals[0][i] += moved;
+      totals[1][i] += runs[1][i] + distance * (runs[0][i] + moved);
+      totals[2][i] += runs[2][i];
+      totals[3][i] += runs[3][i] + distance * runs[2][i];
+    }
+  }
+#pragma unroll
+  for (int k = 0; k < SUMS; ++k) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      const double total = pb::across_teams<pb::Sum>(totals[k][i], lanes);
+      if (threadIdx.x < lanes && strip.exists) {
+        sums[(blockIdx.y * SUMS + k) * columns + strip.column + i] = total;
+      }
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 2)
+    batch_norm_sums(const T* __restrict__ x, const T* __restrict__ dy, double* __restrict__ sums,
+                    long long rows, long long columns, int lanes, int packed) {
+  if (packed) {
+    sum_columns<pb::PACK<T>>(x, dy, sums, rows, columns, lanes);
+  } else {
+    sum_columns<1>(x, dy, sums, rows, columns, lanes);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    batch_norm_solve(const T* __restrict__ x, const double* __restrict__ sums,
+                     T* __restrict__ coefficients, const T* __restrict__ gain,
+                     const T* __restrict__ bias_or_dmean, const T* __restrict__ dvariance,
+                     T* __restrict__ mean_or_dgain, T* __restrict__ variance_or_dbias, int parts,
+                     long long rows, long long columns, int lanes, double eps) {
+  const long long column = static_cast<long long>(blockIdx.x) * lanes + threadIdx.x % lanes;
+  double totals[4] = {};
+#pragma unroll 2
+  for (int part = threadIdx.x / lanes; part < parts && column < columns; part += THREADS / lanes) {
+#pragma unroll
+    for (int k = 0; k < SUMS; ++k) totals[k] += sums[(part * SUMS + k) * columns + column];
+  }
+#pragma unroll
+  for (int k = 0; k < SUMS; ++k) totals[k] = pb::across_teams<pb::Sum>(totals[k], lanes);
+  if (threadIdx.x >= lanes || column >= columns) return;
+
+  const double offset = totals[0] / rows;
+  const double variance = pb::Max::combine(totals[1] / rows - offset * offset, 0.0);
+  const double scale = rsqrt(variance + eps), factor = scale * gain[column];
+  const T center = T(x[column] + offset);
+  double slope = factor, shift = bias_or_dmean[column];
+  if (BACKWARD) {
+    const double dgain = (totals[3] - offset * totals[2]) * scale, dbias = totals[2];
+    slope = (2 * dvariance[column] - factor * scale * dgain) / rows;
+    shift = (bias_or_dmean[column] - factor * dbias) / rows;
+    mean_or_dgain[column] = T(dgain);
+    variance_or_dbias[column] = T(dbias);
+  } else {
+    mean_or_dgain[column] = center;
+    variance_or_dbias[column] = T(variance);
+  }
+  // The center is the mean, rounded. The shift makes up for the difference.
+  shift += slope * (double(center) - x[column] - offset);
+  coefficients[CENTER * columns + column] = center;
+  coefficients[SLOPE * columns + column] = T(slope);
+  coefficients[SHIFT * columns + column] = T(shift);
+  coefficients[FACTOR * columns + column] = T(factor);
+}
+
+template <int N>
+__device__ __forceinline__ void write_columns(const T* __restrict__ x, const T* __restrict__ dy,
+                                              const T* __restrict__ coefficients,
+                                              T* __restrict__ out, long long rows,
+                                              long long columns, int lanes) {
+  const Strip<N> strip(rows, columns, lanes);
+  if (!strip.exists) return;
+  coefficients += strip.column;
+  const pb::Pack<T, N> center = pb::load<N>(coefficients + CENTER * columns);
+  const pb::Pack<T, N> slope = pb::load<N>(coefficients + SLOPE * columns);
+  const pb::Pack<T, N> shift = pb::load<N>(coefficients + SHIFT * columns);
+  const pb::Pack<T, N> factor = pb::load<N>(coefficients + FACTOR * columns);
+#pragma unroll 4
+  for (long long at = strip.first; at < strip.end; at += strip.step) {
+    pb::Pack<T, N> pack = pb::load<N>(x + at);
+    const pb::Pack<T, N> given = BACKWARD ? pb::load<N>(dy + at) : pack;
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      pack[i] = (pack[i] - center[i]) * slope[i] + shift[i];
+      if (BACKWARD) pack[i] += given[i] * factor[i];
+    }
+    pb::store(out + at, pack);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
+    batch_norm_write(const T* __restrict__ x, const T* __restrict__ dy,
+                     const T* __restrict__ coefficients, T* __restrict__ out, long long rows,
+                     long long columns, int lanes, int packed) {
+  if (packed) {
+    write_columns<pb::PACK<T>>(x, dy, coefficients, out, rows, columns, lanes);
+  } else {
+    write_columns<1>(x, dy, coefficients, out, rows, columns, lanes);
+  }
+}
