@@ -40,9 +40,7 @@ def clip_by_global_norm(gradients: Any, limit: Any) -> Any:
     norm = _norm(gradients)
     limit = _limit("clip_by_global_norm", limit, norm)
     scale = where(norm > limit, limit / norm, 1)
-    return _each(
-        gradients, lambda g: g * convert.asarray(scale, working_dtype(g.dtype), g.device)
-    )
+    return _each(gradients, lambda g: g * convert.asarray(scale, working_dtype(g.dtype), g.device))
 
 
 def clip_by_value(gradients: Any, limit: Any) -> Any:
