@@ -87,6 +87,7 @@ def _samples(pass_: str) -> Callable[[Any], list[Sample]]:
         ((1, 6, 5, 4), (2, 3, 2, 6), Window((2, 3), (2, 3), ((3, 0), (0, 2)), (2, 1)), 2),
         ((0, 3, 3, 2), (1, 1, 2, 2), Window((1, 1), (2, 2), ((0, 0), (0, 0))), 1),
         ((3, 13, 11, 19), (3, 3, 19, 70), Window((3, 3), (1, 2), ((1, 1), (0, 1))), 1),
+        ((2, 6, 25, 37), (3, 3, 1, 37), Window((3, 3), (2, 1), ((4, 1), (1, 1)), (2, 1)), 37),
     ]
 
     def samples(rng: Any) -> list[Sample]:
@@ -97,7 +98,8 @@ def _samples(pass_: str) -> Callable[[Any], list[Sample]]:
             image = {"image": x[1:3]} if pass_ == "input" else {}
             arrays = [rng.normal(size=shape) for shape in shapes]
             found.append(Sample(*arrays, window=window, groups=groups, **image))
-        found[-1].values_only()
+        for large in found[-2:]:
+            large.values_only()
         wrong = Sample(np.ones((2, 2, 2, 5)), *found[0].inputs[1:], **found[0].params)
         return [*found, wrong.raises(ShapeError)]
 

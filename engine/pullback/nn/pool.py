@@ -1,4 +1,4 @@
-"""Max pooling and its gradient."""
+"""Max and average pooling, and their gradients."""
 
 import math
 from typing import Any
@@ -53,6 +53,19 @@ def _infer_bp(dy: Spec, argmax: Spec, *, window: Window, image: Pair) -> Spec:
     return Spec.of(shape, dy.dtype)
 
 
+def _infer_average(x: Spec, *, window: Window, count_include_pad: bool) -> Spec:
+    dtypes.require("f", x=x.dtype)
+    return Spec.of(pooled_shape(x.shape, window), x.dtype)
+
+
+def _infer_average_bp(dy: Spec, *, window: Window, count_include_pad: bool, image: Pair) -> Spec:
+    dtypes.require("f", dy=dy.dtype)
+    shape = (dy.shape[0], *image, dy.shape[-1])
+    if dy.shape != (pooled := pooled_shape(shape, window)):
+        raise ShapeError(f"dy has shape {dy.shape}, but the pooling gives {pooled}")
+    return Spec.of(shape, dy.dtype)
+
+
 def _at_argmax(x: Tensor, argmax: Tensor) -> Tensor:
     flat, places = (reshape(t, (len(t), math.prod(t.shape[1:]))) for t in (x, argmax))
     return reshape(take_along_axis(flat, places), argmax.shape)
@@ -90,6 +103,22 @@ def _bp_samples(rng: Any) -> list[Sample]:
     return found
 
 
+def _average_samples(rng: Any, backward: bool = False) -> list[Sample]:
+    def sample(shape: tuple[int, ...], window: Window, with_pad: bool) -> Sample:
+        array = rng.normal(size=pooled_shape(shape, window) if backward else shape)
+        image = {"image": shape[1:3]} if backward else {}
+        return Sample(array, window=window, count_include_pad=with_pad, **image)
+
+    gaps = Window((2, 2), (3, 3), ((1, 0), (1, 1)))
+    return [
+        *(sample(*case, False) for case in _CASES[:-1]),
+        sample(*_CASES[1], True),
+        sample(*_CASES[-1], False).values_only(),
+        sample((2, 7, 6, 20), gaps, False).values_only(),
+        Sample(np.ones((1, 1, 1, 1)), **sample(*_CASES[0], False).params).raises(ShapeError),
+    ]
+
+
 max_pool2d_op: Op = builtin(
     Op(
         "max_pool2d",
@@ -118,6 +147,36 @@ max_pool2d_bp_op: Op = builtin(
         samples=_bp_samples,
     )
 )
+avg_pool2d_op: Op = builtin(
+    Op(
+        "avg_pool2d",
+        _infer_average,
+        reference=reference.avg_pool2d,
+        **tuned("pool", "avg_pool2d", at_least(LEAST_TUNED_SIZE)),
+        backward=lambda dy, x, **params: avg_pool2d_bp_op(dy, image=x.shape[1:3], **params),
+        keeps=(),
+        linear=True,
+        batch=batching.as_more_examples(lambda: avg_pool2d_op),
+        samples=_average_samples,
+    )
+)
+avg_pool2d_bp_op: Op = builtin(
+    Op(
+        "avg_pool2d_bp",
+        _infer_average_bp,
+        reference=reference.avg_pool2d_bp,
+        **tuned(
+            "pool",
+            "avg_pool2d_bp",
+            lambda dy, *, window, **_: dy.size * math.prod(window.size) >= LEAST_TUNED_SIZE,
+        ),
+        backward=lambda ddx, dy, *, image, **params: avg_pool2d_op(ddx, **params),
+        keeps=(),
+        linear=True,
+        batch=batching.as_more_examples(lambda: avg_pool2d_bp_op),
+        samples=lambda rng: _average_samples(rng, backward=True),
+    )
+)
 
 
 def max_pool2d_with_argmax(
@@ -136,3 +195,18 @@ def max_pool2d(x: Any, size: Any, stride: Any = None, padding: Any = 0) -> Tenso
     gradient.
     """
     return max_pool2d_with_argmax(x, size, stride, padding)[0]
+
+
+def avg_pool2d(
+    x: Any, size: Any, stride: Any = None, padding: Any = 0, *, count_include_pad: bool = False
+) -> Tensor:
+    """The mean of each window of the images `x` (NHWC). `stride` defaults to `size`.
+
+    Padding does not count. With `count_include_pad` it counts as zeros, as it does in PyTorch.
+
+    >>> avg_pool2d(np.array([1.0, 3, 5]).reshape(1, 1, 3, 1), (1, 2), padding="same")[0, 0, :, 0]
+    Tensor([2., 5.], dtype=float64)
+    """
+    (x,) = convert.promoted("avg_pool2d", x, inexact=True)
+    window = as_window("avg_pool2d", x.shape, size, size if stride is None else stride, padding)
+    return avg_pool2d_op(x, window=window, count_include_pad=bool(count_include_pad))

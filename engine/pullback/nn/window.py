@@ -25,6 +25,54 @@ def as_window(
     return window._replace(padding=(_same(window, 0, image[1]), _same(window, 1, image[2])))
 
 
+def along_width(name: str, padding: Any, **numbers: Any) -> tuple[Any, ...]:
+    """The padding of a 1-D window and its other numbers, as those of a 2-D window one row high."""
+    if not isinstance(padding, str):
+        pads = as_ints(padding, f"{name}: the padding")
+        if len(pads) not in (1, 2) or min(pads) < 0:
+            raise ShapeError(
+                f"{name}: padding must be an int or (before, after), not negative, not {padding!r}"
+            )
+        padding = (0, pads)
+    pairs = []
+    for what, value in numbers.items():
+        least, found = int(what != "output_padding"), as_ints(value, f"{name}: the {what}")
+        if len(found) != 1 or found[0] < least:
+            raise ShapeError(f"{name}: the {what} must be an int, at least {least}, not {value!r}")
+        pairs.append((least, *found))
+    return padding, *pairs
+
+
+def transposed_window(
+    name: str, x: Shape, size: Any, stride: Any, padding: Any, dilation: Any, output_padding: Any
+) -> tuple[Window, Pair]:
+    """The window and the size of the image on which a convolution gives the shape `x`."""
+    window = as_window(name, x, size, stride, padding, dilation)
+    given = as_ints(output_padding, f"{name}: the output_padding")
+    extra = given * 2 if len(given) == 1 else given
+    if len(extra) != 2 or not all(0 <= extra[axis] < window.stride[axis] for axis in (0, 1)):
+        raise ShapeError(
+            f"{name}: the output_padding must be at least 0 and below the stride, "
+            f"but is {output_padding!r} with the stride {stride!r}"
+        )
+    if isinstance(padding, str) and padding.lower() == "same":
+        if any(extra):
+            raise ValueError(f'{name}: "same" sets the size, so the output_padding must be 0')
+        height, width = (x[axis + 1] * window.stride[axis] for axis in (0, 1))
+        window = as_window(name, (x[0], height, width, x[3]), size, stride, padding, dilation)
+    else:
+        height, width = (
+            (x[axis + 1] - 1) * window.stride[axis]
+            + (window.reach(axis) + extra[axis] - sum(window.padding[axis]))
+            for axis in (0, 1)
+        )
+    if min(height, width, *x[1:3]) < 1:
+        raise ShapeError(
+            f"{name}: a {x[1]}×{x[2]} image with padding {window.padding} leaves no output"
+        )
+    return window, (height, width)
+
+
 def output_image(x: Spec | Shape, window: Window) -> Pair:
     shape = x.shape if isinstance(x, Spec) else x
     if len(shape) != 4:

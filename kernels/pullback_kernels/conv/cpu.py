@@ -2,7 +2,8 @@
 
 Pixels fall into a few rectangular classes by which taps of the filter meet the image: the
 interior, each edge, each corner, and for a strided input gradient each phase. Within a class
-nothing needs a bounds check, so nothing is padded, and no work goes to zeros.
+nothing needs a bounds check, so nothing is padded, and no work goes to zeros. A depthwise
+convolution walks the same classes in a kernel of its own.
 """
 
 import functools
@@ -13,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback_kernels.conv import cpu_depthwise
 from pullback_kernels.matmul.contraction import (
     Axis,
     Piece,
@@ -30,20 +32,29 @@ Shape = tuple[int, ...]
 
 def conv2d(x: Array, w: Array, *rest: Array, window: Window, groups: int) -> None:
     *bias, y = rest
-    plan = _Convolution(x.dtype, x.shape, w.shape, y.shape, window, groups).forward()
-    contract(plan, x, w, bias[0] if bias else None, y)
+    conv = _Convolution(x.dtype, x.shape, w.shape, y.shape, window, groups)
+    if conv.is_depthwise():
+        cpu_depthwise.slide(conv.output_table(), x, w, bias[0] if bias else None, y)
+    else:
+        contract(conv.forward(), x, w, bias[0] if bias else None, y)
 
 
 def conv2d_input_bp(
     dy: Array, w: Array, dx: Array, *, window: Window, groups: int, image: Pair
 ) -> None:
-    plan = _Convolution(dx.dtype, dx.shape, w.shape, dy.shape, window, groups).input_gradient()
-    contract(plan, dy, w, None, dx)
+    conv = _Convolution(dx.dtype, dx.shape, w.shape, dy.shape, window, groups)
+    if conv.is_depthwise():
+        cpu_depthwise.slide(conv.input_table(), dy, w, None, dx)
+    else:
+        contract(conv.input_gradient(), dy, w, None, dx)
 
 
 def conv2d_filter_bp(x: Array, dy: Array, dw: Array, *, window: Window, groups: int) -> None:
-    plan = _Convolution(x.dtype, x.shape, dw.shape, dy.shape, window, groups).filter_gradient()
-    contract(plan, x, dy, None, dw)
+    conv = _Convolution(x.dtype, x.shape, dw.shape, dy.shape, window, groups)
+    if conv.is_depthwise():
+        cpu_depthwise.filter_gradient(conv.output_table(), x, dy, dw)
+    else:
+        contract(conv.filter_gradient(), x, dy, None, dw)
 
 
 class _Class(NamedTuple):
@@ -65,9 +76,20 @@ class _Convolution(NamedTuple):
     window: Window
     groups: int
 
+    def is_depthwise(self) -> bool:
+        return self.groups > 1 and self._group_channels() == (1, 1)
+
     @functools.lru_cache(maxsize=512)  # noqa: B019 (the key is plain data)
+    def output_table(self) -> cpu_depthwise.Table:
+        return cpu_depthwise.table(itertools.starmap(Piece, self._windows()))
+
+    @functools.lru_cache(maxsize=512)  # noqa: B019
+    def input_table(self) -> cpu_depthwise.Table:
+        return cpu_depthwise.table(self._input_pieces())
+
+    @functools.lru_cache(maxsize=512)  # noqa: B019
     def forward(self) -> Plan:
-        pieces = [Piece(x, w, y, pixels, taps) for x, w, y, pixels, taps in self._windows()]
+        pieces = list(itertools.starmap(Piece, self._windows()))
         inputs, outputs = self._group_channels()
         problem = self._problem(outputs, 1, (inputs, outputs, outputs, outputs), self.y)
         return plan_disjoint(problem, pieces)
@@ -84,8 +106,13 @@ class _Convolution(NamedTuple):
 
     @functools.lru_cache(maxsize=512)  # noqa: B019
     def input_gradient(self) -> Plan:
-        x, w, y = _strides(self.x), _strides(self.w), _strides(self.y)
         inputs, outputs = self._group_channels()
+        problem = self._problem(inputs, self.w[3], (outputs, outputs, inputs, 0), self.x)
+        return plan_disjoint(problem, self._input_pieces())
+
+    def _input_pieces(self) -> list[Piece]:
+        x, w, y = _strides(self.x), _strides(self.w), _strides(self.y)
+        _, outputs = self._group_channels()
         pieces = []
         for classes in itertools.product(self._input_classes(0), self._input_classes(1)):
             pixels, taps = [Axis(self.x[0], y[0], x[0])], []
@@ -95,8 +122,7 @@ class _Convolution(NamedTuple):
                 taps.append(Axis(len(used), -back * y[axis + 1], used.step * w[axis]))
             in_y, in_w, in_x = _origins(classes, y, w, x)
             pieces.append(Piece(in_y, in_w, in_x, tuple(pixels), (*taps, Axis(outputs, 1, 1))))
-        problem = self._problem(inputs, w[2], (outputs, outputs, inputs, 0), self.x)
-        return plan_disjoint(problem, pieces)
+        return pieces
 
     def _windows(self) -> Iterator[tuple[int, int, int, tuple[Axis, ...], tuple[Axis, ...]]]:
         """For each class of output pixels: its origins in x, w and y, its pixels and its taps."""

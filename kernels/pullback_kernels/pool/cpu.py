@@ -1,4 +1,4 @@
-"""Max pooling, with the channels of a pixel across the lanes of a vector.
+"""Max and average pooling, with the channels of a pixel across the lanes of a vector.
 
 Forward, a task takes rows of the output. Backward, it takes rows of the input and adds into each
 from the windows that hold it, so no two tasks write the same place and the argmax, which is only
@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from pullback_kernels.runtime.cpu import host, pool
+from pullback_kernels.runtime.cpu import host, pool, simd
+from pullback_kernels.runtime.cpu.jit import helper
 from pullback_kernels.runtime.cpu.kernel import share, specialized
 from pullback_kernels.runtime.cpu.pointers import load, store
 from pullback_kernels.runtime.cpu.simd import lane_numbers, select, splat
@@ -45,6 +46,18 @@ def max_pool2d(x: Array, y: Array, argmax: Array, *, window: Window) -> None:
 def max_pool2d_bp(dy: Array, argmax: Array, dx: Array, *, window: Window, image: Pair) -> None:
     geometry = _geometry(dx, dy, window)
     _backward(host.lanes(dy.itemsize))(geometry.tasks, dy, argmax, dx, geometry)
+
+
+def avg_pool2d(x: Array, y: Array, *, window: Window, count_include_pad: bool) -> None:
+    geometry = _geometry(x, y, window)
+    _average(host.lanes(x.itemsize))(geometry.tasks, x, y, geometry, int(count_include_pad))
+
+
+def avg_pool2d_bp(
+    dy: Array, dx: Array, *, window: Window, count_include_pad: bool, image: Pair
+) -> None:
+    geometry = _geometry(dx, dy, window)
+    _spread(host.lanes(dy.itemsize))(geometry.tasks, dy, dx, geometry, int(count_include_pad))
 
 
 def _geometry(x: Array, y: Array, window: Window) -> _Geometry:
@@ -108,3 +121,70 @@ def _backward(lanes: int) -> Callable[..., None]:
                             store(target + at, load(target + at, lanes, count) + mine, count)
 
     return max_pool_bp
+
+
+@helper
+def _pixels(position: int, stride: int, padding: int, size: int, extent: int) -> tuple[int, int]:
+    """Along one axis, the range of pixels in the window at a position."""
+    first = position * stride - padding
+    return max(first, 0), min(first + size, extent)
+
+
+@helper
+def _divisor(g: _Geometry, counts_padding: int, pixels: int) -> int:
+    return g.window_height * g.window_width if counts_padding else pixels
+
+
+@simd.primitive
+def _zeros(like: Any, lanes: int) -> Any:
+    return simd.constant(0, like.dtype, lanes)
+
+
+@specialized
+def _average(lanes: int) -> Callable[..., None]:
+    def avg_pool(task: int, scratch: Any, x: Any, y: Any, g: _Geometry, with_pad: int) -> None:
+        first, end = share(task, g.tasks, g.images * g.rows)
+        for line in range(first, end):
+            image = x + line // g.rows * g.height * g.width * g.channels
+            top, bottom = _pixels(line % g.rows, g.row_stride, g.top, g.window_height, g.height)
+            for column in range(g.columns):
+                left, right = _pixels(column, g.column_stride, g.left, g.window_width, g.width)
+                divisor = _divisor(g, with_pad, (bottom - top) * (right - left))
+                out = y + (line * g.columns + column) * g.channels
+                for c in range(0, g.channels, lanes):
+                    count, total = g.channels - c, _zeros(x, lanes)
+                    for h in range(top, bottom):
+                        across = _zeros(x, lanes)  # a sum of sums rounds less in a large window
+                        for w in range(left, right):
+                            across += load(image + (h * g.width + w) * g.channels + c, lanes, count)
+                        total += across
+                    store(out + c, total / divisor, count)
+
+    return avg_pool
+
+
+@specialized
+def _spread(lanes: int) -> Callable[..., None]:
+    def avg_pool_bp(task: int, scratch: Any, dy: Any, dx: Any, g: _Geometry, with_pad: int) -> None:
+        first, end = share(task, g.tasks, g.images * g.height)
+        span = g.width * g.channels
+        for line in range(first, end):
+            image, h = line // g.height, line % g.height
+            target = dx + line * span
+            for i in range(0, span, lanes):
+                store(target + i, _zeros(dx, lanes), span - i)
+            first_row = max((h + g.top - g.window_height) // g.row_stride + 1, 0)
+            for row in range(first_row, min((h + g.top) // g.row_stride + 1, g.rows)):
+                top, bottom = _pixels(row, g.row_stride, g.top, g.window_height, g.height)
+                for column in range(g.columns):
+                    left, right = _pixels(column, g.column_stride, g.left, g.window_width, g.width)
+                    divisor = _divisor(g, with_pad, (bottom - top) * (right - left))
+                    source = dy + ((image * g.rows + row) * g.columns + column) * g.channels
+                    for c in range(0, g.channels, lanes):
+                        count = g.channels - c
+                        part = load(source + c, lanes, count) / divisor
+                        for w in range(left, right):
+                            at = target + w * g.channels + c
+                            store(at, load(at, lanes, count) + part, count)
+
+    return avg_pool_bp

@@ -1,6 +1,6 @@
-// Max pooling of NHWC images, and its gradient.
+// Max and average pooling of NHWC images, and their gradients.
 //
-// Both are bound by memory. A thread makes N neighbouring channels of one output pixel, 16 bytes
+// All are bound by memory. A thread makes N neighbouring channels of one output pixel, 16 bytes
 // where the channels allow it, and neighbouring threads take neighbouring channels, then pixels.
 // Windows that overlap meet in the cache, so there is no shared tile.
 #include "common.cuh"
@@ -36,6 +36,12 @@ struct Axis {
   __device__ __forceinline__ Span pixels(long long position) const {
     const long long first = position * stride.value - padding;
     return {int(pb::greatest(first, 0)), int(pb::least(first + size, extent.value))};
+  }
+
+  // How many pixels the window at a position counts towards an average.
+  __device__ __forceinline__ int counted(long long position, bool with_padding) const {
+    const Span span = pixels(position);
+    return with_padding ? int(size) : span.end - span.begin;
   }
 
   // The positions whose windows hold a pixel.
@@ -120,6 +126,64 @@ __device__ __forceinline__ void gather_wins(const T* dy, const long long* argmax
   pb::store(dx + output, total);
 }
 
+template <int N>
+__device__ __forceinline__ void find_means(const T* x, T* y, long long size, const Pool& pool,
+                                           bool with_padding) {
+  const long long output = pb::global_thread() * N;
+  if (output >= size) return;
+  long long rest = output;
+  const long long channel = pool.channels.pop(rest);
+  const long long across = pool.across.positions.pop(rest), down = pool.down.positions.pop(rest);
+  const Span columns = pool.across.pixels(across), rows = pool.down.pixels(down);
+  const long long channels = pool.channels.value, pitch = pool.across.extent.value * channels;
+  const T* image = x + rest * pool.down.extent.value * pitch + channel;
+
+  pb::Pack<T, N> total = {};
+  for (int row = rows.begin; row < rows.end; ++row) {
+    pb::Pack<T, N> line = {};  // a sum of sums rounds less in a large window
+#pragma unroll 2
+    for (int column = columns.begin; column < columns.end; ++column) {
+      const pb::Pack<T, N> pixel = pb::load<N>(image + row * pitch + column * channels);
+#pragma unroll
+      for (int i = 0; i < N; ++i) line[i] += pixel[i];
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) total[i] += line[i];
+  }
+  const T count =
+      T(pool.down.counted(down, with_padding)) * T(pool.across.counted(across, with_padding));
+#pragma unroll
+  for (int i = 0; i < N; ++i) total[i] /= count;
+  pb::store(y + output, total);
+}
+
+// A gather too: each pixel takes its share of the windows that hold it.
+template <int N>
+__device__ __forceinline__ void gather_shares(const T* dy, T* dx, long long size, const Pool& pool,
+                                              bool with_padding) {
+  const long long output = pb::global_thread() * N;
+  if (output >= size) return;
+  long long rest = output;
+  const long long channel = pool.channels.pop(rest);
+  const Span columns = pool.across.windows(pool.across.extent.pop(rest));
+  const Span rows = pool.down.windows(pool.down.extent.pop(rest));
+  const long long channels = pool.channels.value, pitch = pool.across.positions.value * channels;
+  const T* image = dy + rest * pool.down.positions.value * pitch + channel;
+
+  pb::Pack<T, N> total = {};
+  for (int row = rows.begin; row < rows.end; ++row) {
+    const T height = pool.down.counted(row, with_padding);
+#pragma unroll 1
+    for (int column = columns.begin; column < columns.end; ++column) {
+      const pb::Pack<T, N> gradient = pb::load<N>(image + row * pitch + column * channels);
+      const T share = 1 / (height * pool.across.counted(column, with_padding));
+#pragma unroll
+      for (int i = 0; i < N; ++i) total[i] += gradient[i] * share;
+    }
+  }
+  pb::store(dx + output, total);
+}
+
 extern "C" __global__ void __launch_bounds__(THREADS)
     max_pool2d(const T* __restrict__ x, T* __restrict__ y, long long* __restrict__ argmax,
                long long size, Pool pool, int packed) {
@@ -137,5 +201,25 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     gather_wins<pb::PACK<T>>(dy, argmax, dx, size, pool);
   } else {
     gather_wins<1>(dy, argmax, dx, size, pool);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    avg_pool2d(const T* __restrict__ x, T* __restrict__ y, long long size, Pool pool, int packed,
+               int with_padding) {
+  if (packed) {
+    find_means<pb::PACK<T>>(x, y, size, pool, with_padding);
+  } else {
+    find_means<1>(x, y, size, pool, with_padding);
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
+    avg_pool2d_bp(const T* __restrict__ dy, T* __restrict__ dx, long long size, Pool pool,
+                  int packed, int with_padding) {
+  if (packed) {
+    gather_shares<pb::PACK<T>>(dy, dx, size, pool, with_padding);
+  } else {
+    gather_shares<1>(dy, dx, size, pool, with_padding);
   }
 }

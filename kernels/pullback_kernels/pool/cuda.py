@@ -13,6 +13,8 @@ from pullback_kernels.window import Pair, Window
 SOURCE = Path(__file__).with_name("cuda.cu")
 FORWARD = CudaKernel(SOURCE, "max_pool2d", THREADS=THREADS)
 BACKWARD = CudaKernel(SOURCE, "max_pool2d_bp", THREADS=THREADS)
+AVERAGE = CudaKernel(SOURCE, "avg_pool2d", THREADS=THREADS)
+AVERAGE_BACKWARD = CudaKernel(SOURCE, "avg_pool2d_bp", THREADS=THREADS)
 
 # The structs of the same names in cuda.cu.
 DIVISOR = np.dtype([("value", "i8"), ("multiplier", "u8"), ("shift", "i8")])
@@ -39,6 +41,24 @@ def max_pool2d_bp(dy: Array, argmax: Array, dx: Array, *, window: Window, image:
     pool = _describe(window, *image, dy.shape[3])
     blocks = ceil_div(dx.size, pack * THREADS)
     BACKWARD[blocks, THREADS](dy, argmax, dx, dx.size, pool, int(pack > 1))
+
+
+def avg_pool2d(x: Array, y: Array, *, window: Window, count_include_pad: bool) -> None:
+    _launch_average(AVERAGE, x, y, _describe(window, *x.shape[1:]), count_include_pad)
+
+
+def avg_pool2d_bp(
+    dy: Array, dx: Array, *, window: Window, count_include_pad: bool, image: Pair
+) -> None:
+    _launch_average(AVERAGE_BACKWARD, dy, dx, _describe(window, *dx.shape[1:]), count_include_pad)
+
+
+def _launch_average(
+    kernel: CudaKernel, source: Array, target: Array, pool: Array, with_padding: bool
+) -> None:
+    pack = pack_size(source.dtype.itemsize, is_aligned(source, target), source.shape[3])
+    blocks = ceil_div(target.size, pack * THREADS)
+    kernel[blocks, THREADS](source, target, target.size, pool, int(pack > 1), int(with_padding))
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,6 +4,7 @@ An argmax is the int64 index `(h * W + w) * C + c` within one image.
 """
 
 import math
+from typing import Any
 
 from pullback_kernels.runtime.arrays import Array, namespace
 from pullback_kernels.window import Pair, Window
@@ -33,3 +34,36 @@ def max_pool2d_bp(dy: Array, argmax: Array, *, window: Window, image: Pair) -> A
     for _, outputs, inputs in window.taps(*image):
         dx[inputs] += xp.where(argmax[outputs] == index[inputs], dy[outputs], 0)
     return dx
+
+
+def avg_pool2d(x: Array, *, window: Window, count_include_pad: bool) -> Array:
+    xp = namespace(x)
+    batch, height, width, channels = x.shape
+    total = xp.zeros((batch, *window.positions(height, width), channels), _sum_dtype(x))
+    for _, outputs, inputs in window.taps(height, width):
+        total[outputs] += x[inputs]
+    return (total / _divisors(total, window, (height, width), count_include_pad)).astype(x.dtype)
+
+
+def avg_pool2d_bp(dy: Array, *, window: Window, count_include_pad: bool, image: Pair) -> Array:
+    dx = namespace(dy).zeros((dy.shape[0], *image, dy.shape[3]), _sum_dtype(dy))
+    shares = dy.astype(dx.dtype) / _divisors(dx, window, image, count_include_pad)
+    for _, outputs, inputs in window.taps(*image):
+        dx[inputs] += shares[outputs]
+    return dx.astype(dy.dtype, copy=False)
+
+
+def _sum_dtype(x: Array) -> Any:
+    return x.dtype if x.dtype.itemsize >= 4 else "float32"
+
+
+def _divisors(like: Array, window: Window, image: Pair, count_include_pad: bool) -> Array:
+    """How many pixels each window counts, as (rows, columns, 1)."""
+    if count_include_pad:
+        return math.prod(window.size)
+    counts = []
+    for axis, positions in enumerate(window.positions(*image)):
+        size, stride, before, _ = window.along(axis)
+        first = namespace(like).arange(positions) * stride - before
+        counts.append((first + size).clip(0, image[axis]) - first.clip(0, image[axis]))
+    return (counts[0][:, None, None] * counts[1][:, None]).astype(like.dtype)
