@@ -17,7 +17,7 @@ from pullback.ops import batching
 from pullback.ops.arithmetic import where
 from pullback.ops.creation import arange
 from pullback.ops.exponential import exp, log
-from pullback.ops.registry import builtin
+from pullback.ops.registry import builtin, tuned
 from pullback.ops.shape import matrix_transpose, permute_dims
 from pullback_kernels.attention import reference
 
@@ -63,6 +63,10 @@ def _infer_bp(q: Spec, k: Spec, v: Spec, *rest: Spec, **params: Any) -> tuple[Sp
             f"but attention gives {outputs[0]} and {outputs[1]}"
         )
     return q, k, v
+
+
+def _pays(q: Spec, k: Spec, v: Spec, *_: Spec, **params: Any) -> bool:
+    return (k.size + v.size) * q.shape[1] >= LEAST_TUNED_WORK
 
 
 # The compositions follow the reference, which explains the taint.
@@ -179,6 +183,7 @@ attention_op: Op = builtin(
         "attention",
         _infer,
         reference=reference.attention,
+        **tuned("attention", "attention", _pays, strided=True),
         backward=_backward,
         composition=_composition,
         batch=lambda *args, **params: _batch(attention_op, *args, **params),
@@ -190,6 +195,7 @@ attention_bp_op: Op = builtin(
         "attention_bp",
         _infer_bp,
         reference=reference.attention_bp,
+        **tuned("attention", "attention_bp", _pays, strided=True),
         composition=_bp_composition,
         batch=lambda *args, **params: _batch(attention_bp_op, *args, **params),
         samples=lambda rng: _samples(rng, backward=True),
