@@ -9,9 +9,13 @@ import pullback as pb
 from pullback import devices, nn, optim
 
 
+def find(name):
+    device = devices.find(name)
+    return device, importlib.import_module(f"pullback_kernels.gather.{device.kind}")
+
+
 def scatter_add(device, values, *indices, shape):
-    device = devices.find(device)
-    kernels = importlib.import_module(f"pullback_kernels.gather.{device.kind}")
+    device, kernels = find(device)
     out = device.from_host(np.full(shape, np.nan, values.dtype))
     inputs = (device.from_host(np.asarray(x)) for x in (values, *indices))
     kernels.scatter_add(*inputs, out, shape=shape)
@@ -27,11 +31,17 @@ def scatter_add(device, values, *indices, shape):
         ([np.random.default_rng(0).integers(-500, 500, 900)], (500, 67)),
     ],
 )
-def test_sums_are_those_of_numpy(device, indices, shape):
+def test_sums_and_lookups_are_those_of_numpy(device, indices, shape):
     expected = np.zeros(shape, "f")
     values = np.random.default_rng(0).integers(-9, 9, expected[*indices].shape).astype("f")
     np.add.at(expected, tuple(indices), values)
     np.testing.assert_array_equal(scatter_add(device, values, *indices, shape=shape), expected)
+
+    device, kernels = find(device)
+    for x in device.from_host(expected), device.from_host(expected.T).T:
+        out = device.empty(values.shape, values.dtype)
+        kernels.gather(x, *map(device.from_host, indices), out)
+        np.testing.assert_array_equal(device.to_host(out), expected[*indices])
 
 
 def test_a_long_run_loses_nothing(device):

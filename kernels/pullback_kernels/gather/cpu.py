@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback_kernels.gather.reference import BAD_ID, BAD_ROW, BAD_TARGET, Shape
+from pullback_kernels.gather import reference
+from pullback_kernels.gather.reference import BAD_ID, BAD_INDEX, BAD_ROW, BAD_TARGET, Shape
+from pullback_kernels.runtime import faults
 from pullback_kernels.runtime.cpu import host, memory, pool, simd
 from pullback_kernels.runtime.cpu.kernel import Kernel, share, specialized
 from pullback_kernels.runtime.cpu.pointers import load, prefetch, store
@@ -24,8 +26,21 @@ LEAST_WORK = 1 << 15
 ROWS_AHEAD = 4
 
 
+def gather(x: Array, *rest: Array) -> None:
+    """Takes any strides: making a view contiguous could cost far more than the few rows read."""
+    *indices, out = rest
+    if not x.flags.c_contiguous:
+        out[...] = reference.gather(x, *indices)
+        return
+    keys = _flat_places(BAD_INDEX, indices, x.shape)
+    _take_rows(x.reshape(-1, out.size // keys.size), keys, out)
+
+
 def embedding(table: Array, ids: Array, out: Array) -> None:
-    BAD_ID.clamp(ids, 0, len(table))
+    _take_rows(table, BAD_ID.clamp(ids, 0, len(table)), out)
+
+
+def _take_rows(table: Array, ids: Array, out: Array) -> None:
     word = np.dtype(np.uint8 if out.nbytes // ids.size % 4 else np.uint32)
     source, target = table.reshape(-1).view(word), out.reshape(-1).view(word)
     tasks = pool.task_count(target.size, LEAST_WORK)
@@ -42,18 +57,20 @@ def write_rows(table: Array, rows: Array, values: Array, out: Array) -> None:
 
 def scatter_add(values: Array, *rest: Array, shape: Shape) -> None:
     *indices, out = rest
-    sizes = shape[: len(indices)]
-    for index, size in zip(indices, sizes, strict=True):
-        BAD_TARGET.clamp(index, -size, size)
-    places = [index.astype(np.int64, copy=False) for index in indices]
-    keys = np.ravel(np.ravel_multi_index(places, sizes, mode="wrap")).astype(np.int64, copy=False)
-
-    targets = math.prod(sizes)
+    keys, targets = _flat_places(BAD_TARGET, indices, shape), math.prod(shape[: len(indices)])
     starts, order = np.zeros(targets + 1, np.int64), np.empty(keys.size, np.int64)
     _GROUP(1, keys.size, targets, keys, starts, order)
     tasks = pool.task_count(values.size + out.size, LEAST_WORK)
     geometry = tasks, keys.size, targets, out.size // targets
     _sum_groups(host.lanes(values.itemsize))(tasks, *geometry, starts, order, values, out)
+
+
+def _flat_places(check: faults.Check, indices: list[Array], shape: Shape) -> Array:
+    sizes = shape[: len(indices)]
+    for index, size in zip(indices, sizes, strict=True):
+        check.clamp(index, -size, size)
+    places = [index.astype(np.int64, copy=False) for index in indices]
+    return np.ravel(np.ravel_multi_index(places, sizes, mode="wrap")).astype(np.int64, copy=False)
 
 
 @specialized

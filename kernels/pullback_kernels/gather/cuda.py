@@ -5,7 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from pullback_kernels.gather.reference import BAD_ID, BAD_ROW, BAD_TARGET, Shape
+from pullback_kernels.gather import reference
+from pullback_kernels.gather.reference import BAD_ID, BAD_INDEX, BAD_ROW, BAD_TARGET, Shape
+from pullback_kernels.runtime import faults
 from pullback_kernels.runtime.arrays import Array, namespace
 from pullback_kernels.runtime.cuda import CudaKernel
 from pullback_kernels.runtime.cuda.common import THREADS, ceil_div
@@ -20,6 +22,16 @@ CHECK_ROWS, ADD_AXIS, SUM_CARRIES, SUM_RUNS = (
     CudaKernel(SOURCE, name, CHUNK=CHUNK)
     for name in ("check_rows", "add_axis", "sum_carries", "sum_runs")
 )
+
+
+def gather(x: Array, *rest: Array) -> None:
+    """Takes any strides: making a view contiguous could cost far more than the few rows read."""
+    *indices, out = rest
+    if not x.flags.c_contiguous:
+        out[...] = reference.gather(x, *indices)
+        return
+    keys = _flat_places(BAD_INDEX, indices, x.shape)
+    embedding(x.reshape(-1, out.size // keys.size), keys, out)
 
 
 def embedding(table: Array, ids: Array, out: Array) -> None:
@@ -53,7 +65,7 @@ def scatter_add(values: Array, *rest: Array, shape: Shape) -> None:
     if values.dtype.kind == "c":
         values, out = (x.reshape(-1).view(f"f{x.itemsize // 2}") for x in (values, out))
 
-    keys = _flat_targets(indices, shape)
+    keys = _flat_places(BAD_TARGET, indices, shape)
     order = keys.argsort(kind="stable")
     keys = keys.take(order)
     count, width = keys.size, values.size // keys.size
@@ -64,13 +76,13 @@ def scatter_add(values: Array, *rest: Array, shape: Shape) -> None:
     SUM_RUNS[_spread(values.size)](values, keys, order, carries, out, count, width)
 
 
-def _flat_targets(indices: list[Array], shape: Shape) -> Array:
+def _flat_places(check: faults.Check, indices: list[Array], shape: Shape) -> Array:
     xp = namespace(indices[0])
     places = np.broadcast_shapes(*(index.shape for index in indices))
     keys = xp.zeros(math.prod(places), np.int64)
     for index, size in zip(indices, shape, strict=False):
         whole = xp.ascontiguousarray(xp.broadcast_to(index, places), np.int64)
-        ADD_AXIS[_spread(keys.size)](whole, keys, keys.size, size, *BAD_TARGET.arm(keys))
+        ADD_AXIS[_spread(keys.size)](whole, keys, keys.size, size, *check.arm(keys))
     return keys
 
 
