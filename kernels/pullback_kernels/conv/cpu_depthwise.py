@@ -5,6 +5,7 @@ classes of pixels as the contractions do, within which nothing needs a bounds ch
 neighbouring pixels at once, which share the filter's loads and hide each other's latency.
 """
 
+import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -38,7 +39,7 @@ class _Sizes(NamedTuple):
 
 def table(pieces: Iterable[Piece]) -> Table:
     """For pieces whose rows are pixels, and whose depth is taps and one channel."""
-    rows = [(*piece[:3], *np.ravel((*piece.rows, *piece.depth[:2]))) for piece in pieces]
+    rows = [list(itertools.chain(piece[:3], *piece.rows, *piece.depth[:2])) for piece in pieces]
     return np.array(rows, np.int64)
 
 
