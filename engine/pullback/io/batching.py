@@ -133,7 +133,7 @@ def _count(name: str, value: Any, least: int) -> int:
 
 def _equally_long(data: Any) -> list[Any]:
     """The leaves, as NumPy arrays and tensors."""
-    leaves = []
+    leaves: list[Any] = []
     for leaf in tree.leaves(data):
         if not getattr(leaf, "shape", None):
             where = tree.paths(data, "data")[len(leaves)]
