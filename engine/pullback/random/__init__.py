@@ -1,0 +1,28 @@
+"""Random numbers from one counter-based stream, the same on every device.
+
+>>> seed(0)
+>>> uniform(3)
+Tensor([0.39904642, 0.88052016, 0.73571277], dtype=float32)
+"""
+
+from pullback.random.distributions import (
+    bernoulli,
+    categorical,
+    integers,
+    normal,
+    permutation,
+    uniform,
+)
+from pullback.random.stream import load_state, seed, state
+
+__all__ = [
+    "bernoulli",
+    "categorical",
+    "integers",
+    "load_state",
+    "normal",
+    "permutation",
+    "seed",
+    "state",
+    "uniform",
+]

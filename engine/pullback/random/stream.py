@@ -1,0 +1,167 @@
+"""The state of each thread's stream, and the key that it gives to each draw.
+
+The state is a variable of two uint64 values: a key, and the number of draws so far. It is read and
+advanced by ops, so whatever records or replays variables does the same for random numbers.
+"""
+
+import hashlib
+import itertools
+import operator
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pullback.autodiff.checkpoint import _Replay
+from pullback.autodiff.vmap import Batch
+from pullback.core import convert, dtypes
+from pullback.core.interpreter import BOTTOM, Interpreter, on_top, top
+from pullback.core.tensor import Tensor
+from pullback.core.variable import Variable
+from pullback.devices import CPU, Device
+from pullback.random.ops import advance_op, bits_op
+
+
+def _derived(*parts: object) -> int:
+    """A key that is unrelated to the key of any other parts."""
+    return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest(), "little")
+
+
+class _Family:
+    """The streams that descend from one seed of the main thread."""
+
+    def __init__(self, key: int) -> None:
+        self.key, self.threads = key, itertools.count()
+
+
+class _Stream:
+    def __init__(self) -> None:
+        self.variable = Variable(np.zeros(2, np.uint64), CPU, "random state")
+        self.family: _Family | None = None
+        # Whether the thread has set its own state, and so no longer follows the main thread's seed.
+        self.independent = False
+        self.forks = 0
+
+
+_family = _Family(int.from_bytes(os.urandom(8), "little"))
+_local = threading.local()
+# What this process's rank changes in a key. It is no part of a saved state, so that all ranks may
+# load the same one.
+_rank_mask = 0
+
+
+def _stream() -> _Stream:
+    if not hasattr(_local, "stream"):
+        with on_top(BOTTOM):
+            _local.stream = _Stream()
+    return _local.stream
+
+
+def _start(key: int) -> NDArray[np.uint64]:
+    return np.array([key ^ _rank_mask, 0], np.uint64)
+
+
+def current() -> Variable:
+    """The variable that holds this thread's state. It is the same object for the thread's life."""
+    stream, family = _stream(), _family
+    if stream.family is not family and not stream.independent:
+        with on_top(BOTTOM):
+            stream.variable.assign(_start(_derived(family.key, "thread", next(family.threads))))
+        stream.family = family
+    return stream.variable
+
+
+def next_key(device: Device) -> Tensor:
+    """Advances the stream, and gives the key of one draw. Under `vmap`, one for each example."""
+    variable = current()
+    key = variable._tensor()
+    top().write(variable, advance_op(key))
+    key = key.to_device(device)
+    for batch in reversed(list(_batches(top()))):
+        with on_top(batch.below):
+            key = batch.example(bits_op(key, shape=(batch.size, 2), dtype=dtypes.uint64))
+    return key
+
+
+def _batches(interpreter: Interpreter | None) -> Iterator[Batch]:
+    """The levels of `vmap` whose examples draw differently, the innermost first."""
+    while interpreter is not None:
+        if isinstance(interpreter, Batch):
+            yield interpreter
+        elif isinstance(interpreter, _Replay):
+            # A `vmap` of the backward pass alone, as in `jacobian`, must not change the draws.
+            original = {batch.level for batch in _batches(interpreter.first.below)}
+            yield from (each for each in _batches(interpreter.below) if each.level in original)
+            return
+        interpreter = getattr(interpreter, "below", None)
+
+
+def seed(n: int) -> None:
+    """Starts this thread's stream again from `n`, an integer from 0 to 2**64 - 1.
+
+    A thread that never calls this gets a stream of its own that follows from the main thread's
+    seed. Without any seed, the operating system gives one.
+    """
+    global _family
+    try:
+        key = operator.index(n)
+    except TypeError:
+        raise TypeError(f"random.seed: the seed must be an integer, not {n!r}") from None
+    if not 0 <= key < 2**64:
+        raise ValueError(f"random.seed: the seed is {key}, not in [0, 2**64)")
+    _take_over(_start(key))
+    if threading.current_thread() is threading.main_thread():
+        _family = _Family(key)
+
+
+def _take_over(value: Any) -> None:
+    current().assign(value)
+    stream = _stream()
+    stream.independent, stream.forks = True, 0
+
+
+def state() -> Tensor:
+    """Where this thread's stream stands: two uint64 values, for `load_state`."""
+    return current() ^ _start(0)
+
+
+def load_state(state: Any) -> None:
+    """Goes on from where the stream stood when `state()` gave this."""
+    found = convert.asarray(state, device=CPU, name="random.load_state")
+    if (found.shape, found.dtype) != ((2,), dtypes.uint64):
+        raise ValueError(
+            "random.load_state: takes what random.state() gave, which is uint64 of shape (2,), "
+            f"not {found.dtype} of shape {found.shape}"
+        )
+    _take_over(found ^ _start(0))
+
+
+def set_rank(rank: int) -> None:
+    """Makes this process draw differently from other ranks that have the same seed or state."""
+    global _family, _rank_mask
+    with on_top(BOTTOM):
+        before = state()
+        _rank_mask = _derived("rank", rank) if rank else 0
+        current().assign(before ^ _start(0))
+    _family = _Family(_family.key)
+    _stream().family = _family
+
+
+def _count_fork() -> None:
+    current()
+    _stream().forks += 1
+
+
+def _leave_parent() -> None:
+    global _family
+    stream = _stream()
+    with on_top(BOTTOM):
+        _family = _Family(_derived(*state().tolist(), "fork", stream.forks))
+        _take_over(_start(_family.key))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_count_fork, after_in_child=_leave_parent)

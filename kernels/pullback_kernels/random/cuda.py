@@ -1,0 +1,34 @@
+"""Launches the random kernels of cuda.cu."""
+
+from pathlib import Path
+from typing import Any
+
+from pullback_kernels.runtime.arrays import Array
+from pullback_kernels.runtime.cuda import CudaKernel
+from pullback_kernels.runtime.cuda.common import PACK_BYTES, THREADS, ceil_div
+
+SOURCE = Path(__file__).with_name("cuda.cu")
+KERNELS = {name: CudaKernel(SOURCE, name) for name in ("bits", "uniform", "normal", "dropout")}
+
+
+def bits(keys: Array, out: Array, **_: Any) -> None:
+    _launch("bits", keys, out.dtype.itemsize, keys, out)
+
+
+def uniform(keys: Array, out: Array, **_: Any) -> None:
+    _launch("uniform", keys, out.dtype.itemsize, keys, out)
+
+
+def normal(keys: Array, out: Array, **_: Any) -> None:
+    _launch("normal", keys, out.dtype.itemsize, keys, out)
+
+
+def dropout(x: Array, keys: Array, rate: Array, out: Array) -> None:
+    _launch("dropout", keys, 4, x, keys, rate, out)
+
+
+def _launch(name: str, keys: Array, word_bytes: int, *arrays: Array) -> None:
+    rows = keys.size // 2
+    n = arrays[-1].size // rows
+    threads = rows * ceil_div(n * word_bytes, PACK_BYTES)
+    KERNELS[name][ceil_div(threads, THREADS), THREADS](*arrays, rows, n)
