@@ -29,7 +29,7 @@ from pullback_kernels.norm import reference
 LEAST_TUNED_SIZE = 1 << 11
 
 
-def _require_channels(x: Spec | Tensor, prefix: str = "", **vectors: Any) -> None:
+def _require_channels(x: Spec | Tensor, prefix: str = "", /, **vectors: Any) -> None:
     if not x.ndim:
         raise ShapeError(f"{prefix}x has shape (), but needs a last axis of features")
     for name, vector in vectors.items():
@@ -154,7 +154,7 @@ layer_norm_op: Op = _record(
     composition=_layer_norm,
     batch=_batch_of_rows(lambda: layer_norm_op),
 )
-layer_norm_bp_op = _record("layer_norm_bp", ("x", "gain", "dy"), 2, composition=_layer_norm_bp)
+layer_norm_bp_op: Op = _record("layer_norm_bp", ("x", "gain", "dy"), 2, composition=_layer_norm_bp)
 rms_norm_op: Op = _record(
     "rms_norm",
     ("x", "gain"),
@@ -163,7 +163,7 @@ rms_norm_op: Op = _record(
     composition=_rms_norm,
     batch=_batch_of_rows(lambda: rms_norm_op),
 )
-rms_norm_bp_op = _record("rms_norm_bp", ("x", "gain", "dy"), 1, composition=_rms_norm_bp)
+rms_norm_bp_op: Op = _record("rms_norm_bp", ("x", "gain", "dy"), 1, composition=_rms_norm_bp)
 batch_norm_op = _record(
     "batch_norm",
     ("x", "gain", "bias"),
@@ -172,7 +172,7 @@ batch_norm_op = _record(
     keeps=(0, 1),
     composition=_batch_norm,
 )
-batch_norm_bp_op = _record(
+batch_norm_bp_op: Op = _record(
     "batch_norm_bp", ("x", "gain", "dy", "dmean", "dvariance"), 2, composition=_batch_norm_bp
 )
 
@@ -275,7 +275,9 @@ def _require_running(x: Tensor, running: Any) -> None:
     given = running if isinstance(running, tuple | list) else [running]
     if len(given) != 2 or not all(isinstance(each, Variable) for each in given):
         kinds = ", ".join(type(each).__name__ for each in given)
-        raise TypeError(f"batch_norm: running must be two variables, mean and variance, not {kinds}")
+        raise TypeError(
+            f"batch_norm: running must be two variables, mean and variance, not {kinds}"
+        )
     named = dict(zip(("the running mean", "the running variance"), given, strict=True))
     _require_channels(x, "batch_norm: ", **named)
     convert.one_device("batch_norm", [x, *given])

@@ -12,13 +12,17 @@ FORWARD = CudaKernel(SOURCE, "cross_entropy")
 BACKWARD = CudaKernel(SOURCE, "cross_entropy_bp")
 
 
-def cross_entropy(logits: Array, labels: Array, losses: Array) -> None:
+def cross_entropy(logits: Array, labels: Array, losses: Array, *, smoothing: float = 0.0) -> None:
     rows, classes = labels.size, logits.shape[-1]
     blocks, threads, lanes = row_teams(rows, classes * logits.dtype.itemsize)
-    FORWARD[blocks, threads](logits, labels, losses, rows, classes, lanes, *BAD_LABEL.arm(logits))
+    FORWARD[blocks, threads](
+        logits, labels, losses, rows, classes, lanes, smoothing, *BAD_LABEL.arm(logits)
+    )
 
 
-def cross_entropy_bp(logits: Array, labels: Array, dy: Array, dlogits: Array) -> None:
+def cross_entropy_bp(
+    logits: Array, labels: Array, dy: Array, dlogits: Array, *, smoothing: float = 0.0
+) -> None:
     rows, classes = labels.size, logits.shape[-1]
     blocks, threads, lanes = row_teams(rows, classes * logits.dtype.itemsize)
-    BACKWARD[blocks, threads](logits, labels, dy, dlogits, rows, classes, lanes)
+    BACKWARD[blocks, threads](logits, labels, dy, dlogits, rows, classes, lanes, smoothing)

@@ -1,8 +1,9 @@
 """Batch norm in two passes over memory: one takes sums down the columns, one writes the result.
 
-Each short run of rows is summed about its own first row, so that nothing cancels, and is then
-moved to a common origin in float64. Between the passes, the tasks' sums are added in order and
-become a few coefficients for each channel. Narrow rows are laid side by side to fill the vectors.
+Each short run of rows is summed about a typical value of its own, so that nothing cancels, and is
+then moved to a common origin, the first row, in float64. Between the passes, the tasks' sums are
+added in order and become a few coefficients for each channel. Narrow rows are laid side by side to
+fill the vectors.
 """
 
 import functools
@@ -65,6 +66,10 @@ def _cut(size: int, channels: int) -> _Cut:
     return _Cut(min(pool.task_count(size, LEAST_WORK), -(-rows // RUN)), rows, width, channels)
 
 
+def _median(a: Value, b: Value, c: Value) -> Any:
+    return simd.maximum(simd.minimum(a, b), simd.minimum(simd.maximum(a, b), c))
+
+
 def _moved(sums: Sequence[Value], rows: Value, distance: Value) -> list[Value]:
     """The sums of these rows about an origin that is lower by `distance`."""
     total, squares, *pulls = (each.astype(FLOAT64) for each in sums)
@@ -82,7 +87,8 @@ def _sum_columns(count: int, lanes: int) -> Callable[..., None]:
         for start in simd.loop(first, end, RUN):
             rows = simd.minimum(end - start, RUN)
             for at in Row(width, lanes).places():
-                origin = at.load(x + start * width)
+                picks = start, start + rows // 2, start + rows - 1
+                origin = _median(*(at.load(x + row * width) for row in picks))
                 runs = [Local(simd.constant(0, x.dtype, lanes)) for _ in range(count)]
                 for i in simd.loop(0, rows):
                     # The next run is fetched in the order of memory, not of these loops.

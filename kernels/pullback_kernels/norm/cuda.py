@@ -100,7 +100,9 @@ def _pull(
     blocks, threads, lanes = row_teams(rows, length // pack * PACK_BYTES)
     blocks = min(blocks, multiprocessors(x) * RESIDENT_THREADS // threads)
     sums = namespace(x).empty((blocks, 2, length), x.dtype)
-    kernels.backward[blocks, threads](x, gain, dy, dx, sums, rows, length, lanes, int(pack > 1), eps)
+    kernels.backward[blocks, threads](
+        x, gain, dy, dx, sums, rows, length, lanes, int(pack > 1), eps
+    )
     grid = ceil_div(length, SUM_LANES), len(totals)
     kernels.add_sums[grid, THREADS](sums, totals[0], totals[-1], blocks, length, SUM_LANES)
 

@@ -2,9 +2,9 @@
 // columns, one writes the result.
 //
 // The `lanes` threads of a team take neighbouring columns, and the teams of the grid share the
-// rows. A thread sums each short run of rows about its own first value, so that nothing cancels,
-// and moves the sums to a common origin, the first row, in double. Between the passes, the blocks'
-// sums are added in order and become a few coefficients for each column.
+// rows. A thread sums each short run of rows about a typical value of its own, so that nothing
+// cancels, and moves the sums to a common origin, the first row, in double. Between the passes, the
+// blocks' sums are added in order and become a few coefficients for each column.
 #include "teams.cuh"
 
 constexpr int RUN = 32;
@@ -29,6 +29,16 @@ struct Strip {
   }
 };
 
+// The median of the first, the middle and the last of these rows.
+template <int N>
+__device__ __forceinline__ pb::Pack<T, N> typical(const T* x, int rows, long long step) {
+  pb::Pack<T, N> a = pb::load<N>(x);
+  const pb::Pack<T, N> b = pb::load<N>(x + rows / 2 * step), c = pb::load<N>(x + (rows - 1) * step);
+#pragma unroll
+  for (int i = 0; i < N; ++i) a[i] = fmax(fmin(a[i], b[i]), fmin(fmax(a[i], b[i]), c[i]));
+  return a;
+}
+
 template <int N>
 __device__ __forceinline__ void sum_columns(const T* __restrict__ x, const T* __restrict__ dy,
                                             double* __restrict__ sums, long long rows,
@@ -37,8 +47,8 @@ __device__ __forceinline__ void sum_columns(const T* __restrict__ x, const T* __
   double totals[4][N] = {};
 #pragma unroll 1
   for (long long at = strip.first; at < strip.end;) {
-    const pb::Pack<T, N> origin = pb::load<N>(x + at);
     const int count = pb::least(pb::ceil_div(strip.end - at, strip.step), RUN);
+    const pb::Pack<T, N> origin = typical<N>(x + at, count, strip.step);
     T runs[4][N] = {};
 #pragma unroll 4
     for (int row = 0; row < count; ++row, at += strip.step) {
