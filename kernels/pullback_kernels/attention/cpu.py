@@ -9,7 +9,6 @@ partial copies, groups and blocks are each dealt into `n` hands. In each of `n` 
 takes its own hand of queries and a hand of keys that no other job has.
 """
 
-import math
 from typing import Any
 
 import numpy as np
@@ -34,6 +33,7 @@ from pullback_kernels.attention.cpu_products import (
     value_rows,
 )
 from pullback_kernels.attention.cpu_softmax import (
+    finish,
     hide_future,
     hide_masked,
     shrink,
@@ -128,7 +128,7 @@ def _attention(
     v: Any, v_steps: Steps, y: Any, lse: Any,
 ) -> None:  # fmt: skip
     # Peaks start finite, or a query that has met only hidden keys would get -inf - (-inf).
-    scale, lowest = numbers[0], numbers[1]
+    scale, lowest, value_depth = numbers[0], numbers[1], plan.value_depth
     depth_step, value_step = plan.depth_step, plan.value_step
     block = overflow + task * plan.overflow if plan.overflow else recast(scratch, q)
     packed_k = block + BLOCK * plan.width
@@ -153,7 +153,7 @@ def _attention(
             pack_tainted(
                 _row(k, k_steps, plan, pair, key), k_steps.time,
                 _row(v, v_steps, plan, pair, key), v_steps.time,
-                keys, plan.depth, plan.value_depth, packed_k, packed_v,
+                keys, plan.depth, value_depth, packed_k, packed_v,
             )  # fmt: skip
             for i in range(max(key - first, 0) if plan.causal else 0, count, plan.width):
                 queries, own_sums = min(plan.width, count - i), sums + i * value_step
@@ -169,13 +169,11 @@ def _attention(
                     block, packed_v, own_sums, value_rows(tables), key > 0,
                 )  # fmt: skip
 
-        stride = plan.heads * plan.value_depth
-        out = _row(y, Steps(plan.queries * stride, stride, plan.value_depth), plan, pair, first)
+        stride = plan.heads * value_depth
+        out = _row(y, Steps(plan.queries * stride, stride, value_depth), plan, pair, first)
+        finish(count, peaks, totals, lse + (pair * plan.queries + first), factors)
         for i in range(count):
-            total = totals[i]
-            lse[pair * plan.queries + first + i] = peaks[i] + math.log(total) if total != 0 else 0
-            share = 1 / total if total != 0 else 0
-            unpack_row(sums + i * value_step, plan.value_depth, share, out + i * stride, stride, 0)
+            unpack_row(sums + i * value_step, value_depth, factors[i], out + i * stride, stride, 0)
 
 
 def _attention_bp(

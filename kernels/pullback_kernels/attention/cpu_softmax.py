@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from pullback_kernels.attention.cpu_packing import lanes_of
+from pullback_kernels.attention.cpu_packing import fill, lanes_of
 from pullback_kernels.attention.cpu_products import TILE_ROWS, panel_width
 from pullback_kernels.runtime.cpu import simd
 from pullback_kernels.runtime.cpu.pointers import load, store
 from pullback_kernels.runtime.cpu.simd import Local, Value, fma, loop, primitive, select, when
-from pullback_kernels.runtime.cpu.vector_math import polynomial
+from pullback_kernels.runtime.cpu.vector_math import log, polynomial
 
 
 def _decay(x: Value) -> Value:
@@ -72,8 +72,7 @@ def hide_masked(
     with when(query_step == 0):
         for j in loop(0, keys):
             with when(~mask[j * key_step]):
-                for i in range(0, width, lanes):
-                    store(block + (j * width + i), simd.constant(-math.inf, block.dtype, lanes))
+                fill(block + j * width, queries, -math.inf)
     with when((query_step != 0) & (key_step == 1)):
         for i in loop(0, queries, lanes):
             for j in loop(0, keys, lanes):
@@ -124,6 +123,16 @@ def shrink(sums: Any, step: Any, queries: Any, factors: Any) -> None:
         row, factor = sums + i * step, factors[i]
         for d in loop(0, step, lanes):
             store(row + d, load(row + d, lanes) * factor)
+
+
+@primitive
+def finish(queries: Any, peaks: Any, totals: Any, lse: Any, factors: Any) -> None:
+    """The log-sum-exp and the reciprocal of each total, or 0 for a query that saw no key."""
+    lanes = lanes_of(peaks)
+    for i in loop(0, queries, lanes):
+        total = load(totals + i, lanes)
+        store(lse + i, select(total == 0, 0, load(peaks + i, lanes) + log(total)), queries - i)
+        store(factors + i, select(total == 0, 0, 1 / total))
 
 
 @primitive

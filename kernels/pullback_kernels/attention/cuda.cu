@@ -61,9 +61,33 @@ struct Share {
   }
 };
 
-__device__ __forceinline__ bool attends(const Problem& p, const bool* mask, int query, int key) {
-  return query < p.queries && key < p.keys && (!p.causal || key <= query) &&
-         (!mask || mask[query * p.mask.query + key * p.mask.key]);
+// Which of a thread's scores count, a bit for each.
+struct Visible {
+  unsigned bits;
+  __device__ __forceinline__ bool operator()(int i, int j) const { return bits >> (i * N + j) & 1; }
+};
+
+template <bool OWNS_QUERIES>
+__device__ __forceinline__ Visible visible(const Problem& p, const bool* mask, const Share& share,
+                                           int other) {
+  const int first_query = OWNS_QUERIES ? share.first : other;
+  const int end_query = first_query + (OWNS_QUERIES ? OWN : CHUNK);
+  const int end_key = OWNS_QUERIES ? other + CHUNK : share.first + OWN;
+  const bool inside = end_query <= p.queries && end_key <= p.keys;
+  if (!mask && inside && (!p.causal || end_key <= first_query + 1)) return {~0u};
+  unsigned bits = 0;
+#pragma unroll 1  // or the addresses of the mask would crowd the sums out of registers
+  for (int i = 0; i < ROWS; ++i) {
+#pragma unroll
+    for (int j = 0; j < N; ++j) {
+      const int mine = share.first + own_row(i), theirs = other + other_row(j);
+      const int query = OWNS_QUERIES ? mine : theirs, key = OWNS_QUERIES ? theirs : mine;
+      const bool attends = query < p.queries && key < p.keys && (!p.causal || key <= query) &&
+                           (!mask || mask[query * p.mask.query + key * p.mask.key]);
+      bits |= unsigned(attends) << (i * N + j);
+    }
+  }
+  return {bits};
 }
 
 // Gives each row of a (batch, time, head, depth) array to SIDE threads.
@@ -126,6 +150,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
 
   for (int key = 0; key < share.keys_in_reach(p); key += CHUNK) {
     Square scores = {};
+    const Visible seen = visible<true>(p, mask, share, key);
     dot_products(queries, share.first, keys, key, scores);
 #pragma unroll
     for (int j = 0; j < N; ++j) {
@@ -133,8 +158,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
       const T taint = taints[share.pair * p.keys + pb::least(at, p.keys - 1)];
 #pragma unroll
       for (int i = 0; i < ROWS; ++i) {
-        const bool seen = attends(p, mask, share.first + own_row(i), at);
-        scores[i][j] = seen ? scores[i][j] + taint : -pb::infinity<T>();
+        scores[i][j] = seen(i, j) ? scores[i][j] + taint : -pb::infinity<T>();
       }
     }
 #pragma unroll
@@ -169,17 +193,16 @@ template <bool OWNS_QUERIES>
 __device__ __forceinline__ void to_gradients(const Problem& p, const bool* mask, const Share& share,
                                              int other, const T* lse, const T* means,
                                              Square& scores, Square& gradients) {
+  const Visible seen = visible<OWNS_QUERIES>(p, mask, share, other);
 #pragma unroll
   for (int i = 0; i < ROWS; ++i) {
 #pragma unroll
     for (int j = 0; j < N; ++j) {
-      const int mine = share.first + own_row(i), theirs = other + other_row(j);
-      const int query = OWNS_QUERIES ? mine : theirs, key = OWNS_QUERIES ? theirs : mine;
+      const int query = OWNS_QUERIES ? share.first + own_row(i) : other + other_row(j);
       const long long at = share.pair * p.queries + pb::least(query, p.queries - 1);
       const T mean = means[at], weight = exp(scores[i][j] - (lse[at] + 0 * mean));
-      const bool seen = attends(p, mask, query, key);
-      scores[i][j] = seen ? weight : T(0);
-      gradients[i][j] = seen ? weight * (gradients[i][j] - mean) : T(0);
+      scores[i][j] = seen(i, j) ? weight : T(0);
+      gradients[i][j] = seen(i, j) ? weight * (gradients[i][j] - mean) : T(0);
     }
   }
 }
