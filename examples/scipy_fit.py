@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from scipy import optimize
 
 import pullback as pb
+from pullback import linalg
 
 Array = NDArray[np.float64]
 Loss = Callable[[pb.Tensor], pb.Tensor]
@@ -32,7 +33,7 @@ def observations(count: int = 50, seed: int = 0) -> tuple[Array, Array]:
     """Times, and a draw from the process with the true parameters."""
     rng = np.random.default_rng(seed)
     times = np.sort(rng.uniform(0, 20, count))
-    factor = pb.linalg.cholesky(covariance(np.log(TRUTH), times))
+    factor = linalg.cholesky(covariance(np.log(TRUTH), times))
     return times, (factor @ rng.normal(size=count)).numpy()
 
 
@@ -40,9 +41,9 @@ def negative_log_likelihood(times: Array, values: Array) -> Loss:
     """As a function of the logarithms of the parameters, up to a constant."""
 
     def loss(log_parameters: pb.Tensor) -> pb.Tensor:
-        factor = pb.linalg.cholesky(covariance(log_parameters, times))
-        whitened = pb.linalg.solve(factor, values)
-        return pb.sum(whitened**2) / 2 + pb.sum(pb.log(pb.linalg.diagonal(factor)))
+        factor = linalg.cholesky(covariance(log_parameters, times))
+        whitened = linalg.solve(factor, values)
+        return pb.sum(whitened**2) / 2 + pb.sum(pb.log(linalg.diagonal(factor)))
 
     return loss
 

@@ -70,6 +70,11 @@ def test_bad_subscripts(subscripts):
         pb.einsum(subscripts, *normal((2, 3), (2, 3)))
 
 
+def test_einsum_refuses_booleans():
+    with pytest.raises(pb.DtypeError, match=r"^einsum: "):
+        pb.einsum("i,i", [True], [True])
+
+
 def test_tensordot_and_vecdot(device):
     a, b = normal((2, 3, 3), (3, 3, 2))
     for axes in 0, 1, 2, ([0, -1], [2, 0]), (1, 0):

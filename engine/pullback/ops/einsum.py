@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from pullback.core import convert
+from pullback.core import convert, dtypes
 from pullback.core.spec import Shape, as_axes, as_axis, broadcast
 from pullback.core.tensor import Tensor
-from pullback.errors import AxisError, ShapeError
+from pullback.errors import AxisError, DtypeError, ShapeError
 from pullback.ops.arithmetic import conj
 from pullback.ops.matmul import matmul
 from pullback.ops.shape import moveaxis, permute_dims, reshape, squeeze
@@ -28,6 +28,14 @@ class _Term(NamedTuple):
     labels: Labels
 
 
+def _numbers(name: str, *operands: Any) -> list[Tensor]:
+    tensors = convert.promoted(name, *operands)
+    convert.one_device(name, tensors)
+    if tensors[0].dtype is dtypes.bool_:
+        raise DtypeError(f"{name}: takes numbers, not bool: convert an operand with astype")
+    return tensors
+
+
 def einsum(subscripts: Any, /, *operands: Any) -> Tensor:
     """The sum of products that the subscripts describe, as in NumPy.
 
@@ -37,19 +45,20 @@ def einsum(subscripts: Any, /, *operands: Any) -> Tensor:
     >>> einsum("ii,i", [[1, 2], [3, 4]], [10, 1])
     Tensor(14, dtype=int64)
     """
+    if not operands:
+        raise TypeError("einsum: takes subscripts and at least one operand")
     if isinstance(subscripts, str):
         inputs, output = _parsed(subscripts)
     else:
         given = subscripts, *operands
         inputs = tuple(map(_numbered, given[1::2]))
-        output = _numbered(given[-1]) if len(given) % 2 and operands else None
+        output = _numbered(given[-1]) if len(given) % 2 else None
         operands = given[:-1:2]
-    if len(inputs) != len(operands) or not operands:
+    if len(inputs) != len(operands):
         raise ValueError(
             f"einsum: there are subscripts for {len(inputs)} operands, but {len(operands)} operands"
         )
-    tensors = convert.promoted("einsum", *operands)
-    convert.one_device("einsum", tensors)
+    tensors = _numbers("einsum", *operands)
     labels, result, sizes = _resolved(inputs, output, tuple(x.shape for x in tensors))
     terms = [_distinct(_Term(*pair), sizes) for pair in zip(tensors, labels, strict=True)]
     for i, j, kept in _order(tuple(t.labels for t in terms), result, tuple(sizes.items())):
@@ -221,7 +230,7 @@ def tensordot(x1: Any, x2: Any, /, axes: int | Sequence[Any] = 2) -> Tensor:
 
     Or, if `axes` is a pair, over the axes of x1 and of x2 that it lists.
     """
-    a, b = convert.promoted("tensordot", x1, x2)
+    a, b = _numbers("tensordot", x1, x2)
     if hasattr(axes, "__index__") and not getattr(axes, "ndim", 0):
         if not 0 <= (count := operator.index(axes)) <= min(a.ndim, b.ndim):
             raise AxisError(f"tensordot: cannot sum over {count} axes of {a.shape} and {b.shape}")
@@ -240,7 +249,7 @@ def tensordot(x1: Any, x2: Any, /, axes: int | Sequence[Any] = 2) -> Tensor:
 
 def paired_vectors(name: str, x1: Any, x2: Any, axis: int) -> tuple[Tensor, Tensor, int]:
     """Both with `axis` last, and where it is once they broadcast, counted from the end."""
-    a, b = convert.promoted(name, x1, x2)
+    a, b = _numbers(name, x1, x2)
     ndim = max(a.ndim, b.ndim)
     axis = as_axis(name, axis, ndim) - ndim
     if -axis > min(a.ndim, b.ndim) or a.shape[axis] != b.shape[axis]:

@@ -148,24 +148,29 @@ def pinv(x: Array, rtol: Array) -> Array:
     return (_adjoint(vh) * inverted[..., None, :]) @ _adjoint(u)
 
 
+def _wide_svd(x: Array) -> Any:
+    """In double precision, since a product of only some singular values may be huge."""
+    return _any_svd("det", x.astype(np.promote_types(x.dtype, np.float64)))
+
+
 def _products_of_others(s: Array) -> Array:
-    """Along the last axis, with no division. In float64, since a partial product may be huge."""
-    xp, wide = namespace(s), s.astype(np.float64)
-    one = xp.ones_like(wide[..., :1])
-    before = xp.concatenate([one, wide[..., :-1]], axis=-1).cumprod(axis=-1)
-    after = xp.concatenate([one, wide[..., :0:-1]], axis=-1).cumprod(axis=-1)
+    """Along the last axis, with no division."""
+    xp = namespace(s)
+    one = xp.ones_like(s[..., :1])
+    before = xp.concatenate([one, s[..., :-1]], axis=-1).cumprod(axis=-1)
+    after = xp.concatenate([one, s[..., :0:-1]], axis=-1).cumprod(axis=-1)
     return before * after[..., ::-1]
 
 
 def _cofactors_in_basis(u: Array, inner: Array, vh: Array) -> Array:
     """The cofactors of u @ b @ vh from those of b, since cofactors multiply as matrices do."""
     phase = (det(u) * det(vh))[..., None, None]
-    return phase * (u.conj() @ inner.astype(u.dtype) @ vh.conj())
+    return phase * (u.conj() @ inner @ vh.conj())
 
 
 @_nan_unless_finite
 def cofactors(x: Array) -> Array:
-    u, s, vh = _any_svd("det", x)
+    u, s, vh = _wide_svd(x)
     xp = namespace(x)
     inner = xp.where(xp.eye(x.shape[-1], dtype=bool), _products_of_others(s)[..., None], 0)
     return _cofactors_in_basis(u, inner, vh)
@@ -174,7 +179,7 @@ def cofactors(x: Array) -> Array:
 @_nan_unless_finite
 def cofactors_slope(x: Array, direction: Array) -> Array:
     """The derivative of `cofactors` at x in a direction."""
-    u, s, vh = _any_svd("det", x)
+    u, s, vh = _wide_svd(x)
     xp = namespace(x)
     diagonal = xp.eye(x.shape[-1], dtype=bool)
     without_two = xp.where(diagonal, 0, _products_of_others(xp.where(diagonal, 1, s[..., None, :])))
