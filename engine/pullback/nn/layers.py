@@ -1,0 +1,183 @@
+"""The plain layers. Each holds the variables of the function that has its name."""
+
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from pullback import random
+from pullback.core import convert, live
+from pullback.core.spec import Shape
+from pullback.core.tensor import Tensor
+from pullback.core.variable import Variable
+from pullback.errors import ShapeError
+from pullback.nn import init
+from pullback.nn.dense import linear
+from pullback.nn.dropout import checked_rate, dropout
+from pullback.nn.embeddings import embedding
+from pullback.nn.init import Initializer
+from pullback.nn.module import Buffer, Module
+from pullback.nn.norm import batch_norm, layer_norm, rms_norm
+from pullback.ops.creation import DeviceLike
+
+
+def require_sizes(layer: Module, **sizes: Any) -> None:
+    for name, size in sizes.items():
+        if not hasattr(size, "__index__") or operator.index(size) < 1:
+            raise ValueError(f"{type(layer).__name__}: {name} must be a positive int, not {size!r}")
+
+
+def initialized(initializer: Initializer, shape: Shape, dtype: Any, device: DeviceLike) -> Variable:
+    value = convert.asarray(initializer(shape, dtype=dtype, device=device), dtype, device)
+    if value.shape != shape:
+        raise ShapeError(f"the initializer was asked for shape {shape}, but gave {value.shape}")
+    return Variable(value)
+
+
+class Linear(Module):
+    """`x @ weight + bias`, with a weight of shape (inputs, outputs)."""
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        *,
+        bias: bool = True,
+        initializer: Initializer = init.glorot_uniform,
+        dtype: Any = None,
+        device: DeviceLike = None,
+    ) -> None:
+        require_sizes(self, inputs=inputs, outputs=outputs)
+        self.weight = initialized(initializer, (inputs, outputs), dtype, device)
+        self.bias = initialized(init.zeros, (outputs,), dtype, device) if bias else None
+
+    def forward(self, x: Any) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+class Embedding(Module):
+    """A row of `weight`, which is (count, features), for each id. Its gradient is sparse."""
+
+    def __init__(
+        self,
+        count: int,
+        features: int,
+        *,
+        initializer: Initializer = random.normal,
+        dtype: Any = None,
+        device: DeviceLike = None,
+    ) -> None:
+        require_sizes(self, count=count, features=features)
+        self.weight = initialized(initializer, (count, features), dtype, device)
+
+    def forward(self, ids: Any) -> Tensor:
+        return embedding(self.weight, ids)
+
+
+class LayerNorm(Module):
+    """`layer_norm` over the last axis."""
+
+    eps = live.Number()
+
+    def __init__(
+        self, features: int, eps: float = 1e-5, *, dtype: Any = None, device: DeviceLike = None
+    ) -> None:
+        require_sizes(self, features=features)
+        self.gain = initialized(init.ones, (features,), dtype, device)
+        self.bias = initialized(init.zeros, (features,), dtype, device)
+        self.eps = eps
+
+    def forward(self, x: Any) -> Tensor:
+        return layer_norm(x, self.gain, self.bias, self.eps)
+
+
+class RMSNorm(Module):
+    """`rms_norm` over the last axis."""
+
+    eps = live.Number()
+
+    def __init__(
+        self, features: int, eps: float = 1e-6, *, dtype: Any = None, device: DeviceLike = None
+    ) -> None:
+        require_sizes(self, features=features)
+        self.gain = initialized(init.ones, (features,), dtype, device)
+        self.eps = eps
+
+    def forward(self, x: Any) -> Tensor:
+        return rms_norm(x, self.gain, self.eps)
+
+
+class BatchNorm(Module):
+    """`batch_norm` over all axes but the last. Out of training it uses its running moments."""
+
+    eps = live.Number()
+    momentum = live.Number()
+
+    def __init__(
+        self,
+        features: int,
+        eps: float = 1e-5,
+        momentum: float = 0.1,
+        *,
+        dtype: Any = None,
+        device: DeviceLike = None,
+    ) -> None:
+        require_sizes(self, features=features)
+        self.gain = initialized(init.ones, (features,), dtype, device)
+        self.bias = initialized(init.zeros, (features,), dtype, device)
+        # In half precision, a small step of an average would round away.
+        wide = "float32" if self.gain.dtype.itemsize < 4 else dtype
+        self.running_mean = Buffer(init.zeros(features, wide, device=device))
+        self.running_variance = Buffer(init.ones(features, wide, device=device))
+        self.eps, self.momentum = eps, momentum
+
+    def forward(self, x: Any) -> Tensor:
+        running = self.running_mean, self.running_variance
+        return batch_norm(x, self.gain, self.bias, self.eps, running, self.training, self.momentum)
+
+
+class Dropout(Module):
+    """`dropout` in training, and nothing out of it."""
+
+    rate = live.Number(lambda module, name, value: checked_rate("Dropout", value))
+
+    def __init__(self, rate: float) -> None:
+        self.rate = rate
+
+    def forward(self, x: Any) -> Tensor:
+        return dropout(x, self.rate, self.training)
+
+
+class Flatten(Module):
+    """Joins all axes but the first."""
+
+    def forward(self, x: Any) -> Tensor:
+        x = convert.tensor("Flatten", x)
+        if not x.ndim:
+            raise ShapeError("Flatten: x has shape (), but needs an axis of examples")
+        return x.reshape((x.shape[0], math.prod(x.shape[1:])))
+
+
+class Sequential(Module):
+    """Calls its layers in turn, each on the result of the last. Any function may be a layer."""
+
+    def __init__(self, *layers: Callable[..., Any]) -> None:
+        for i, layer in enumerate(layers):
+            if not callable(layer) or isinstance(layer, type):
+                raise TypeError(f"Sequential: layer {i} is {layer!r}, not a module or a function")
+        self.layers = list(layers)
+
+    def forward(self, x: Any) -> Any:
+        for layer in self.layers:
+            x = layer(x)
+        return x
+
+    def __len__(self) -> int:
+        return len(self.layers)
+
+    def __iter__(self) -> Iterator[Callable[..., Any]]:
+        return iter(self.layers)
+
+    def __getitem__(self, index: int | slice) -> Any:
+        """One layer, or a `Sequential` that shares a slice of them."""
+        return Sequential(*self.layers[index]) if isinstance(index, slice) else self.layers[index]

@@ -1,0 +1,97 @@
+"""Layers over sequences."""
+
+import functools
+from typing import Any
+
+from pullback.core import convert
+from pullback.core.tensor import Tensor
+from pullback.core.variable import Variable
+from pullback.errors import ShapeError
+from pullback.nn import init
+from pullback.nn.attention import attention
+from pullback.nn.init import Initializer
+from pullback.nn.layers import Linear, initialized, require_sizes
+from pullback.nn.module import Module
+from pullback.nn.recurrent import lstm
+from pullback.ops.creation import DeviceLike
+from pullback.ops.shape import concat
+
+
+class LSTM(Module):
+    """One direction of one layer of `lstm`, on (time, batch, inputs).
+
+    The forget gate's bias starts at 1, so that early in training the cell keeps what it holds.
+    """
+
+    def __init__(
+        self,
+        inputs: int,
+        hidden: int,
+        *,
+        reverse: bool = False,
+        initializer: Initializer = init.glorot_uniform,
+        recurrent_initializer: Initializer = init.orthogonal,
+        dtype: Any = None,
+        device: DeviceLike = None,
+    ) -> None:
+        require_sizes(self, inputs=inputs, hidden=hidden)
+        self.input_weight = initialized(initializer, (inputs, 4 * hidden), dtype, device)
+        self.hidden_weight = initialized(recurrent_initializer, (hidden, 4 * hidden), dtype, device)
+        gates = init.zeros, init.ones, init.zeros, init.zeros
+        self.bias = Variable(concat([fill(hidden, dtype, device=device) for fill in gates]))
+        self.reverse = reverse
+
+    def forward(
+        self, x: Any, state: Any = None, lengths: Any = None
+    ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+        """Each step's `h`, and the last (h, c)."""
+        weights = self.input_weight, self.hidden_weight, self.bias
+        return lstm(x, *weights, state, self.reverse, lengths)
+
+
+class MultiHeadAttention(Module):
+    """`attention` between linear maps, on (batch, time, features).
+
+    Keys and values come from `context`, which has `context_features`, or else from x itself.
+    """
+
+    def __init__(
+        self,
+        features: int,
+        heads: int,
+        *,
+        context_features: int | None = None,
+        bias: bool = True,
+        initializer: Initializer = init.glorot_uniform,
+        dtype: Any = None,
+        device: DeviceLike = None,
+    ) -> None:
+        sources = features if context_features is None else context_features
+        require_sizes(self, features=features, heads=heads, context_features=sources)
+        if features % heads:
+            raise ShapeError(f"MultiHeadAttention: {heads} heads must divide {features} features")
+        projection = functools.partial(
+            Linear, outputs=features, bias=bias, initializer=initializer, dtype=dtype, device=device
+        )
+        self.query, self.key, self.value = map(projection, (features, sources, sources))
+        self.output = projection(features)
+        self.heads = heads
+
+    def forward(
+        self, x: Any, context: Any = None, mask: Any = None, causal: bool = False
+    ) -> Tensor:
+        """`mask` broadcasts to (batch, head, query, key), and true means attend."""
+        context = x if context is None else context
+        q = self._heads("x", x, self.query)
+        k, v = (self._heads("context", context, each) for each in (self.key, self.value))
+        mixed = attention(q, k, v, mask, causal)
+        return self.output(mixed.reshape((*q.shape[:2], self.heads * q.shape[3])))
+
+    def _heads(self, what: str, given: Any, projection: Linear) -> Tensor:
+        x = convert.asarray(given, beside=projection.weight, name="MultiHeadAttention")
+        inputs, outputs = projection.weight.shape
+        if x.ndim != 3 or x.shape[2] != inputs:
+            raise ShapeError(
+                f"MultiHeadAttention: {what} must be (batch, time, {inputs}), not {x.shape}"
+            )
+        return projection(x).reshape((*x.shape[:2], self.heads, outputs // self.heads))

@@ -1,0 +1,99 @@
+"""Layers that slide a window: convolutions and pooling. Channels are last."""
+
+from typing import Any, ClassVar
+
+from pullback.core.spec import as_ints
+from pullback.core.tensor import Tensor
+from pullback.errors import ShapeError
+from pullback.nn import init
+from pullback.nn.conv import conv2d
+from pullback.nn.conv_variants import conv1d, conv_transpose2d
+from pullback.nn.init import Initializer
+from pullback.nn.layers import initialized, require_sizes
+from pullback.nn.module import Module
+from pullback.nn.pool import avg_pool2d, max_pool2d
+from pullback.ops.creation import DeviceLike
+
+
+class _Convolution(Module):
+    _axes: ClassVar[int] = 2
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        *,
+        bias: bool = True,
+        initializer: Initializer = init.glorot_uniform,
+        dtype: Any = None,
+        device: DeviceLike = None,
+    ) -> None:
+        name = type(self).__name__
+        require_sizes(self, inputs=inputs, outputs=outputs, groups=groups)
+        window = as_ints(size, f"{name}: the size")
+        if len(window) not in (1, self._axes) or min(window) < 1:
+            raise ShapeError(
+                f"{name}: the size must be a positive int, or one for each axis, not {size!r}"
+            )
+        if inputs % groups or outputs % groups:
+            raise ShapeError(
+                f"{name}: {groups} groups must divide both {inputs} inputs and {outputs} outputs"
+            )
+        shape = (*window * (self._axes // len(window)), inputs // groups, outputs)
+        self.weight = initialized(initializer, shape, dtype, device)
+        self.bias = initialized(init.zeros, (outputs,), dtype, device) if bias else None
+        self.stride, self.padding, self.dilation, self.groups = stride, padding, dilation, groups
+
+    def _arguments(self) -> tuple[Any, ...]:
+        return self.weight, self.bias, self.stride, self.padding, self.dilation, self.groups
+
+
+class Conv1d(_Convolution):
+    """`conv1d`, with a weight of shape (size, inputs // groups, outputs)."""
+
+    _axes = 1
+
+    def forward(self, x: Any) -> Tensor:
+        return conv1d(x, *self._arguments())
+
+
+class Conv2d(_Convolution):
+    """`conv2d`, with a weight of shape (height, width, inputs // groups, outputs)."""
+
+    def forward(self, x: Any) -> Tensor:
+        return conv2d(x, *self._arguments())
+
+
+class ConvTranspose2d(_Convolution):
+    """`conv_transpose2d`. It takes the arguments of `Conv2d`, and `output_padding`."""
+
+    def __init__(self, *args: Any, output_padding: Any = 0, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self.output_padding = output_padding
+
+    def forward(self, x: Any) -> Tensor:
+        return conv_transpose2d(x, *self._arguments(), output_padding=self.output_padding)
+
+
+class _Pool(Module):
+    def __init__(self, size: Any, stride: Any = None, padding: Any = 0) -> None:
+        self.size, self.stride, self.padding = size, stride, padding
+
+
+class MaxPool2d(_Pool):
+    """`max_pool2d`."""
+
+    def forward(self, x: Any) -> Tensor:
+        return max_pool2d(x, self.size, self.stride, self.padding)
+
+
+class AvgPool2d(_Pool):
+    """`avg_pool2d`."""
+
+    def forward(self, x: Any) -> Tensor:
+        return avg_pool2d(x, self.size, self.stride, self.padding)
