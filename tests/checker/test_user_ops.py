@@ -117,6 +117,30 @@ def test_a_float32_only_kernel(device):
         cube_op(infer=infer)(np.ones(2))
 
 
+@pytest.mark.parametrize("device", ["cuda-sim", "cuda"], indirect=True)
+def test_params_reach_a_bare_kernel_by_name(device):
+    source = """extern "C" __global__ void line(const T* x, T* y, long long n, T a, T b) {
+        if (threadIdx.x < n) y[threadIdx.x] = a * x[threadIdx.x] + b; }"""
+
+    @cuda.jit
+    def line(x, y, a, b):
+        y[0] = a * x[0] + b
+
+    for kernel in pb.CudaKernel(source, "line"), line:
+        op = pb.Op("line", lambda x, **_: x, cuda=kernel)
+        assert op([3.0], b=1.0, a=2.0).item() == 7
+        with pytest.raises(TypeError, match=r"\['a', 'b'\], but the op was given \['a', 'c'\]"):
+            op([3.0], a=1.0, c=2.0)
+
+
+def test_a_kernel_that_returns_its_result_is_an_error(device):
+    op = pb.Op("double", lambda x: x, cpu=lambda x, y: 2 * x, cuda=lambda x, y: 2 * x)
+    with pytest.raises(TypeError, match="double: its .* kernel returned an array"):
+        op([1.0])
+    into = lambda x, y: np.add(x, x, out=y)  # noqa: E731
+    assert pb.Op("double", lambda x: x, cpu=into, cuda=into)([1.0]).item() == 2
+
+
 def skips_the_last(x, y):
     y.ravel()[:-1] = x.ravel()[:-1] ** 3
 

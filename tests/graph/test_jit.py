@@ -243,6 +243,33 @@ def test_a_steady_step_allocates_no_array(monkeypatch):
     assert not any(made)  # single numbers at most
 
 
+def test_kernels_are_recorded_and_replayed_on_new_data(device, monkeypatch):
+    kind, recorded = type(pb.ones(1).device), []
+    record = kind.record
+    monkeypatch.setattr(kind, "record", lambda *args: recorded.append(0) or record(*args))
+    rng = np.random.default_rng(0)
+    start, batches = rng.normal(size=(200, 200)) / 20, rng.normal(size=(7, 5, 200))
+
+    def run(compile_):
+        w, adam = pb.Variable(start), optim.Adam()
+
+        @compile_
+        def step(x, scale):
+            loss = lambda: pb.tanh(pb.tanh(x @ w * scale) @ w.T).mean()  # noqa: E731
+            adam.apply_gradients(adam.compute_gradients(loss, [w]))
+            return loss()
+
+        kept = []
+        for i, x in enumerate(batches):
+            adam.lr = 0.01 / (1 + i)
+            kept += [step(pb.asarray(x), 1 + i / 7), *[pb.asarray(w)] * (i == 4)]
+        return [each.numpy() for each in kept]
+
+    for found, expected in zip(run(pb.jit), run(lambda f: f), strict=True):
+        np.testing.assert_allclose(found, expected, 1e-8, 1e-12)
+    assert 1 <= len(recorded) <= 2  # the whole step; again after the variable had to move
+
+
 def test_a_users_reference_that_returns_its_input():
     same = pb.Op("same", lambda x: x, reference=lambda x: x)
     f = pb.jit(lambda x: (same(x + 1), ((x + 2) @ x + 1) @ x))

@@ -58,7 +58,7 @@ def checkpoint(f: Function) -> Function:
             seeds = [(y._id, dy) for y, dy in zip(outputs, dys, strict=True) if dy is not None]
             found = recorder.pull(seeds, (x._id for x in inputs), keep=False)
             return [
-                gradient_or_zeros(found.get(x._id), x) if needed else None
+                (found[x._id] if x._id in found else gradient_or_zeros(None, x)) if needed else None
                 for x, needed in zip(inputs, wanted, strict=True)
             ]
 

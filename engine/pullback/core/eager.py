@@ -33,6 +33,7 @@ from pullback.core.tensor import Tensor, new_id
 from pullback.core.variable import Variable
 from pullback.devices import CPU, Device
 from pullback.errors import DeviceError
+from pullback_kernels.runtime.arrays import overlap
 
 MOST_PLANS = 2048
 
@@ -199,7 +200,7 @@ def make_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> P
                 launch := kernel._bind(specs, params)
             ):
                 return _kernel_plan(
-                    device.launcher(launch, len(inputs)), kernel.strided, outputs, device, kind
+                    op, device.launcher(launch, len(inputs)), kernel.strided, outputs, device, kind
                 )
     if reference := op._bind_reference(inputs, device or CPU, params):
         return _reference_plan(op, reference, outputs, device)
@@ -229,13 +230,34 @@ def _reference_plan(
     return Plan(run, outputs, device, "reference", bare=reference if bare else None)
 
 
-def _kernel_plan(launch: Launcher, strided: bool, outputs: Any, device: Device, kind: str) -> Plan:
+def _kernel_plan(
+    op: Op, launch: Launcher, strided: bool, outputs: Any, device: Device, kind: str
+) -> Plan:
     specs, empty, contiguous = as_tuple(outputs), device.empty, device.contiguous
     idle = all(spec.size == 0 for spec in specs)
 
     def fill(arrays: Sequence[Any], results: Sequence[Any], params: Params) -> None:
-        if not idle:
-            launch(*(arrays if strided else map(contiguous, arrays)), *results, **params)
+        if idle:
+            return
+        try:
+            returned: Any = launch(
+                *(arrays if strided else map(contiguous, arrays)), *results, **params
+            )
+        except Exception as error:
+            if not op._trusted:
+                error.add_note(
+                    f"in the {kind} kernel of {op.name}, called as (*inputs, *outputs, **params)"
+                )
+            raise
+        if (
+            returned is not None
+            and hasattr(returned, "shape")
+            and not any(overlap(returned, y) for y in results)
+        ):
+            raise TypeError(
+                f"{op.name}: its {kind} kernel returned an array, but must write into its last "
+                "arguments, as `y[...] = ...` does. A function that returns is a `reference`"
+            )
 
     def run(*arrays: Any, **params: Any) -> Any:
         results = [empty(spec.shape, spec.dtype) for spec in specs]

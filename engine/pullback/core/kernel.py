@@ -10,7 +10,7 @@ from pullback.core.dtypes import as_dtype
 from pullback.core.interpreter import Params
 from pullback.core.spec import Spec
 
-Launcher = Callable[..., None]
+Launcher = Callable[..., Any]
 
 
 class Kernel:
@@ -26,6 +26,9 @@ class Kernel:
         pays: The same, for whether it beats the reference. `pb.kernels("tuned")` ignores it.
         strided: Whether it takes inputs of any strides. Otherwise they arrive contiguous.
     """
+
+    # Whether it only launches: Python never touches the data, so a recording can stand for it.
+    _replayable = False
 
     def __init__(
         self,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -48,6 +48,25 @@ class Device(str, ABC):
     @abstractmethod
     def owns(self, root: Array) -> bool:
         """Whether an array that is no view is the only way to its memory."""
+
+    @abstractmethod
+    def address(self, array: Array) -> int: ...
+
+    @abstractmethod
+    def record(self, launch: Callable[[], None], borrowed: Sequence[Array]) -> Callable[[], None]:
+        """A function that makes the launches of `launch`, on the same memory. None is made now.
+
+        It keeps that memory alive, apart from the `borrowed` arrays.
+        """
+
+    def addresses(self, arrays: Sequence[Array]) -> tuple[int, ...] | None:
+        """What a recording depends on, or None if an array has gaps or another order."""
+        if all(array.flags.c_contiguous for array in arrays):
+            return tuple(map(self.address, arrays))
+        return None
+
+    def copy(self, source: Array, target: Array) -> None:
+        target[...] = source
 
     def launcher(self, kernel: Any, inputs: int) -> Callable[..., None]:
         """A function `(*inputs, *outputs, **params)` that runs a kernel here."""

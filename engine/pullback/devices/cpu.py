@@ -1,5 +1,6 @@
 """The host."""
 
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -34,6 +35,13 @@ class Cpu(Device):
     def active(self) -> AbstractContextManager[Any]:
         # An infinity or a NaN is a result like any other, as it is on a GPU.
         return np.errstate(all="ignore")
+
+    address = staticmethod(memory.address)  # type: ignore[assignment]
+
+    def record(self, launch: Callable[[], None], borrowed: Sequence[Array]) -> Callable[[], None]:
+        from pullback_kernels.runtime.cpu import pool
+
+        return pool.Recording(launch, borrowed)
 
     def owns(self, root: Array) -> bool:
         return bool(root.flags.writeable and (root.flags.owndata or memory.is_pooled(root)))

@@ -1,7 +1,8 @@
 """A GPU through CuPy, and the simulator that stands in for one."""
 
 import contextlib
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -39,18 +40,36 @@ class _Cuda(Device):
     def fault_flag(self, like: Array) -> Array | None:
         return faults.pending(like)
 
+    def address(self, array: Array) -> int:
+        return int(array.data.ptr)
+
+    def copy(self, source: Array, target: Array) -> None:
+        with self.active():
+            self.xp.copyto(target, source)
+
     def launcher(self, kernel: Any, inputs: int) -> Callable[..., None]:
-        def launch(*arrays: Array, **params: Any) -> None:
-            size = arrays[inputs].size
+        names = _parameter_names(kernel)
+
+        def launch(*arrays: Array, **params: Any) -> Any:
             with self.active(), cuda.accept_numba(arrays[-1]):
-                if isinstance(kernel, cuda.CudaKernel):
-                    kernel[-(-size // THREADS), THREADS](*arrays, size, *params.values())
-                elif hasattr(kernel, "forall"):
-                    kernel[-(-size // THREADS), THREADS](*arrays, *params.values())
-                else:
-                    kernel(*arrays, **params)
+                if names is None:
+                    return kernel(*arrays, **params)
+                size = arrays[inputs].size
+                args = [*arrays, size] if isinstance(kernel, cuda.CudaKernel) else [*arrays]
+                if sorted(rest := names[len(args) :]) != sorted(params):
+                    raise TypeError(
+                        f"the kernel's last parameters are {rest}, but the op was given {list(params)}"
+                    )
+                return kernel[-(-size // THREADS), THREADS](*args, *map(params.get, rest))
 
         return launch
+
+
+def _parameter_names(kernel: Any) -> list[str] | None:
+    """For a kernel that needs a grid. None for a function that launches its own."""
+    if isinstance(kernel, cuda.CudaKernel):
+        return [parameter.name for parameter in kernel._parameters]
+    return list(inspect.signature(kernel.py_func).parameters) if hasattr(kernel, "forall") else None
 
 
 class Gpu(_Cuda):
@@ -81,6 +100,9 @@ class Gpu(_Cuda):
         # Memory that another library lent is of another class.
         return root.base is None and type(root.data.mem).__name__ in ("PooledMemory", "Memory")
 
+    def record(self, launch: Callable[[], None], borrowed: Sequence[Array]) -> Callable[[], None]:
+        return faults.rearming(lambda: cuda.gpu.capture(self.card, launch))
+
     def synchronize(self) -> None:
         self.xp.cuda.Device(self.card).synchronize()
 
@@ -103,3 +125,17 @@ class Simulator(_Cuda):
 
     def owns(self, root: Array) -> bool:
         return root.base is None
+
+    def record(self, launch: Callable[[], None], borrowed: Sequence[Array]) -> Callable[[], None]:
+        """It launches again each time, and refuses what a GPU could not capture."""
+        from pullback_kernels.runtime import sim
+
+        def replay() -> None:
+            before = sim.transfers
+            launch()
+            if sim.transfers != before:
+                raise cuda.KernelError(
+                    "a launcher that is captured in a graph read from the device"
+                )
+
+        return replay

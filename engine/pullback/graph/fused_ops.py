@@ -60,4 +60,5 @@ class ChainAndSum(Op):
         cpu, cuda = (
             Kernel(functools.partial(launch, kind), strided=True) for kind in ("cpu", "cuda")
         )
+        cpu._replayable = cuda._replayable = True
         super().__init__(name, lambda *_: specs, cpu=cpu, cuda=cuda, composition=apart)

@@ -140,7 +140,9 @@ class Entry:
         written = enumerate(staged.written, len(staged.body.outputs) - len(staged.written))
         with on_top(BOTTOM):
             body = simplified(staged.body, staged.captured)
-            return Program(body, {out: places[variable] for out, variable in written})
+            return Program(
+                body, {out: places[variable] for out, variable in written}, places.values()
+            )
 
     @functools.cached_property
     def _written_places(self) -> list[int]:

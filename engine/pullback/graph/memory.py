@@ -10,7 +10,7 @@ from __future__ import annotations
 import bisect
 import dataclasses
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from pullback.core.eager import Plan
 from pullback.devices import Device
@@ -20,6 +20,7 @@ from pullback.graph.simplify import VIEWS
 from pullback.ops.elementwise import Elementwise
 
 ALIGNMENT = 256
+ALWAYS_WORTH_STAGING = 1 << 16  # bytes
 
 
 @dataclasses.dataclass
@@ -61,8 +62,24 @@ def padded_bytes(value: Value) -> int:
     return max(-(-value.spec.size * value.spec.dtype.itemsize // ALIGNMENT), 1) * ALIGNMENT
 
 
-def place(body: Body, plans: Sequence[Plan], successors: Mapping[Value, Value]) -> Placement:
-    """`successors` gives, for each new value of a variable, the input that is its old one."""
+def place(
+    body: Body,
+    plans: Sequence[Plan],
+    successors: Mapping[Value, Value],
+    variables: Collection[Value],
+    stages: bool,
+) -> Placement:
+    """`successors` gives, for each new value of a variable, the input that is its old one.
+
+    With `stages`, small inputs, outputs and results of references are copied through the arena,
+    so that the kernels see the same addresses on every call. Variables keep theirs by themselves.
+    """
+    traffic = sum(padded_bytes(v) for n in body.nodes if n.op not in VIEWS for v in n.outputs)
+    largest_staged = max(ALWAYS_WORTH_STAGING, traffic // 16) if stages else 0
+
+    def staged(value: Value) -> bool:
+        return value.device is not None and padded_bytes(value) <= largest_staged
+
     roots = {value: value for value in (*body.inputs, *body.constants)}
     ends: dict[Value, int] = {}
     for number, node in enumerate(body.nodes):
@@ -73,21 +90,30 @@ def place(body: Body, plans: Sequence[Plan], successors: Mapping[Value, Value]) 
     arenas: dict[Device, _Arena] = defaultdict(_Arena)
     offsets: dict[Value, int] = {}
     heirs: dict[Value, Value] = {}
+
+    def reserve(value: Value) -> None:
+        assert value.device is not None
+        offsets[value] = arenas[value.device].take(padded_bytes(value))
+
+    for value in body.inputs:
+        if value in ends and value not in variables and staged(value):
+            reserve(value)
     for number, (node, plan) in enumerate(zip(body.nodes, plans, strict=True)):
         touched = dict.fromkeys(roots[value] for value in (*node.inputs, *node.outputs))
         dying = [root for root in touched if ends[root] == number]
-        for value in node.outputs if plan.fill else ():
-            assert value.device is not None
-            spare = [old for old in dying if _may_overwrite(node, value, old, roots)]
-            if ends[value] == len(body.nodes):
-                if successors.get(value) in spare:
-                    heirs[value] = successors[value]
-                    dying.remove(successors[value])
+        for value in () if node.op in VIEWS else node.outputs:
+            spare = [old for old in dying if plan.fill and _may_overwrite(node, value, old, roots)]
+            returned = ends[value] == len(body.nodes)
+            if successors.get(value) in spare:
+                heirs[value] = successors[value]
+                dying.remove(successors[value])
+            elif not staged(value) and (returned or not plan.fill):
+                continue
             elif planned := [old for old in spare if old in offsets]:
                 offsets[value] = offsets[planned[0]]
                 dying.remove(planned[0])
             else:
-                offsets[value] = arenas[value.device].take(padded_bytes(value))
+                reserve(value)
         for root in dying:
             if root in offsets:
                 assert root.device is not None

@@ -29,12 +29,8 @@ LARGEST_NEW_CONSTANT = 1 << 16
 
 
 def compiled_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> Plan:
-    """Compiled code takes tuned kernels at all sizes, since they fill planned memory.
-
-    Single numbers are the exception, being not worth a compilation.
-    """
-    if which == "auto" and op.kernels and any(x.size > 1 for x in inputs):
-        which = "tuned"
+    """Compiled code takes tuned kernels at all sizes, since they fill planned memory."""
+    which = "tuned" if which == "auto" else which
     return plan_for(op, inputs, params, which)
 
 
@@ -74,8 +70,15 @@ class Simplifier(Trace):
             return self.expand(op, inputs, params)
         if op in VIEWS:
             return self._view(op, inputs[0], params)
-        if plan.fill is not None and not op.kernels[plan.choice].strided:
-            inputs = [self._contiguous(x) for x in inputs]
+        if plan.fill is not None:
+            assert plan.device is not None
+            # A recording would keep a number that is passed by value.
+            inputs = [
+                x.to_device(plan.device) if self.owns(x) and x._device is None else x
+                for x in inputs
+            ]
+            if not op.kernels[plan.choice].strided:
+                inputs = [self._contiguous(x) for x in inputs]
         return super().apply(op, inputs, params)
 
     def _folds(self, op: Op, inputs: Sequence[Tensor], params: Params) -> bool:
@@ -105,9 +108,11 @@ class Simplifier(Trace):
 
     def _contiguous(self, x: Tensor) -> Tensor:
         """With any copy as an op of its own, to be fused, planned, and made only once."""
-        layout = self._layouts.get(x._data) if self.owns(x) else None
+        layout = self._layouts.get(x._data) if self.owns(x) else x._data
         if layout is None or layout.flags.c_contiguous:
             return x
+        if not self.owns(x):
+            return x._holding(x.device.contiguous(x._data))
         return self.apply(copy_op, [x], NO_PARAMS)
 
 

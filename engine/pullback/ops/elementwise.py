@@ -211,6 +211,8 @@ class _Slope:
 
 
 class _Generated(Kernel):
+    _replayable = True
+
     def __init__(self, op: Elementwise, kind: str) -> None:
         super().__init__(f"pullback_kernels.elementwise.{kind}", strided=True)
         self._op = op

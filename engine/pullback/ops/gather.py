@@ -1,11 +1,13 @@
 """Reading and adding at the places that index tensors name, along the leading axes."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback.core import convert, dtypes
+from pullback.core.kernel import Kernel
 from pullback.core.op import Op
 from pullback.core.sample import Sample
 from pullback.core.sparse import SparseRows
@@ -14,9 +16,12 @@ from pullback.core.tensor import Tensor
 from pullback.errors import DtypeError, ShapeError
 from pullback.ops import batching
 from pullback.ops.creation import arange
-from pullback.ops.registry import builtin
+from pullback.ops.registry import at_least, builtin
 from pullback.ops.shape import moveaxis, reshape
 from pullback_kernels.gather import reference
+
+LEAST_TUNED_SIZE, LEAST_TUNED_ROW = 1 << 16, 16
+_KERNELS = "pullback_kernels.gather"
 
 
 def _gathered_shape(shape: Shape, indices: Sequence[Spec]) -> Shape:
@@ -26,6 +31,15 @@ def _gathered_shape(shape: Shape, indices: Sequence[Spec]) -> Shape:
     if len(indices) > len(shape) or (0 not in places and 0 in shape[: len(indices)]):
         raise IndexError(f"cannot index {len(indices)} axes of the shape {shape}")
     return (*places, *shape[len(indices) :])
+
+
+def _indexed(x: Spec, *indices: Spec, **params: Any) -> bool:
+    return bool(indices)
+
+
+def _has_long_rows(x: Spec, *indices: Spec) -> bool:
+    large = math.prod(_gathered_shape(x.shape, indices)) >= LEAST_TUNED_SIZE
+    return large and math.prod(x.shape[len(indices) :]) >= LEAST_TUNED_ROW
 
 
 def positions(size: int, axis: int, ndim: int, like: Tensor) -> Tensor:
@@ -51,6 +65,8 @@ gather_op: Op = builtin(
         "gather",
         lambda x, *indices: Spec.of(_gathered_shape(x.shape, indices), x.dtype),
         reference=reference.gather,
+        cpu=Kernel(f"{_KERNELS}.cpu:gather", strided=True, accepts=_indexed, pays=_has_long_rows),
+        cuda=Kernel(f"{_KERNELS}.cuda:gather", strided=True, accepts=_indexed),
         backward=[lambda dy, x, *indices: scatter_add_op(dy, *indices, shape=x.shape)],
         keeps=range(1, 65),
         linear=True,
@@ -84,6 +100,13 @@ def _scatter_op(name: str, kinds: str, **record: Any) -> Op:
 scatter_add_op: Op = _scatter_op(
     "scatter_add",
     "fc",
+    cpu=Kernel(
+        f"{_KERNELS}.cpu:scatter_add",
+        dtypes=(dtypes.float32, dtypes.float64),
+        accepts=_indexed,
+        pays=at_least(LEAST_TUNED_SIZE),
+    ),
+    cuda=Kernel(f"{_KERNELS}.cuda:scatter_add", accepts=_indexed),
     backward=[lambda dy, values, *indices, shape: gather_op(dy, *indices)],
     keeps=range(1, 65),
     linear=True,

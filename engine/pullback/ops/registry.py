@@ -13,10 +13,14 @@ AnyOp = TypeVar("AnyOp", bound=Op)
 
 BUILTIN: dict[str, Op] = {}
 
+# The families whose launchers never compute or wait in Python. See `Kernel._replayable`.
+_ON_BOTH = {"attention", "conv", "matmul", "norm", "pool", "reduce", "softmax"}
+_ONLY_LAUNCH = {"cpu": _ON_BOTH, "cuda": _ON_BOTH | {"loss", "lstm"}}
 
-def builtin(op: AnyOp) -> AnyOp:
+
+def builtin(op: AnyOp, *, checks_values: bool = False) -> AnyOp:
     assert op.name not in BUILTIN, op.name
-    BUILTIN[op.name], op._trusted = op, True
+    BUILTIN[op.name], op._trusted, op._checks_values = op, True, checks_values
     return op
 
 
@@ -42,16 +46,12 @@ def tuned(
     def floats(*specs: Any, **params: Any) -> bool:
         return any(spec.inexact for spec in specs) and accepts(*specs, **params)
 
-    return {
-        kind: Kernel(
-            f"pullback_kernels.{family}.{kind}:{name}",
-            dtypes=(float32, float64),
-            accepts=floats,
-            pays=pays,
-            strided=strided,
-        )
-        for kind, pays in (("cpu", pays_on_cpu), ("cuda", None))
-    }
+    kernels = {}
+    for kind, pays in ("cpu", pays_on_cpu), ("cuda", None):
+        path = f"pullback_kernels.{family}.{kind}:{name}"
+        kernel = Kernel(path, dtypes=(float32, float64), accepts=floats, pays=pays, strided=strided)
+        kernel._replayable, kernels[kind] = family in _ONLY_LAUNCH[kind], kernel
+    return kernels
 
 
 def at_least(elements: int) -> Callable[..., bool]:

@@ -144,7 +144,8 @@ class Checker:
             except DerivativeError:  # so no gradient went through it
                 continue
             if problem:
-                return f"The op at fault is {step.name}, at {step.line}\nTaken alone, {problem}"
+                detail = f"\nTaken alone, {problem}" * (len(steps) > 1 or not include_builtin)
+                return f"The op at fault is {step.name}, at {step.line}{detail}"
         return ""
 
 

@@ -15,6 +15,7 @@ from pullback.autodiff.vmap import vmap
 from pullback.core import convert, dtypes, settings
 from pullback.core.dtypes import Dtype
 from pullback.core.eager import Call, make_plan
+from pullback.core.interpreter import top
 from pullback.core.op import Op
 from pullback.core.sample import Sample
 from pullback.core.tensor import Tensor
@@ -22,6 +23,7 @@ from pullback.devices import Device
 from pullback.errors import DerivativeError, DeviceError
 from pullback.graph.jit import jit
 from pullback.ops.shape import stack
+from pullback.ops.update import copy_op
 from pullback.testing.compare import assert_close
 from pullback.testing.flat import FlatFunction
 from pullback.testing.gradients import GROUPS, Checker
@@ -52,10 +54,11 @@ def check_op(op: Op, device: str | Device | None = None) -> None:
             floats = [dtype for dtype in FLOATS if _runs_in(op, dtype)] or FLOATS
             _check_kernels_in_any_order(op, floats)
             with settings.kernels("tuned"):
+                for trial in trials(op, floats) if op.backward is not None else ():
+                    for inner in () if trial.sample.error else _ops_of_the_backward(trial):
+                        _check_kernels_in_any_order(inner, [trial.dtype])
                 for trial in smooth_trials(op, floats):
                     if op.backward is not None or op.composition is not None:
-                        for inner in _ops_of_the_backward(trial):
-                            _check_kernels_in_any_order(inner, [trial.dtype])
                         check_derivatives(trial, 1, GROUPS // 4)
                         check_subsets(trial)
                         with contextlib.suppress(DerivativeError):
@@ -189,11 +192,19 @@ def check_batching(trial: Trial) -> None:
 
 def check_compiled(trial: Trial) -> None:
     """`jit` changes no result and no gradient, whichever side of the gradient it is on."""
-    compiled, inputs = jit(trial.call), trial.tensors()
-    for _ in range(2):  # the second call runs in used memory
-        _assert_same(
-            f"{trial}: jit changes the result", compiled(*inputs), trial.call(*inputs), trial
-        )
+
+    def copied(x: Tensor) -> Tensor:
+        return top().apply(copy_op, [x], {})
+
+    def enlarged(*xs: Tensor) -> Any:
+        """With kernels on both sides, so that the op runs in planned memory and is recorded."""
+        outputs = trial.call(*map(copied, xs))
+        return [*outputs, *(copied(y.reshape(-1)[i:]) for y in outputs for i in (1, 2, 3))]
+
+    compiled, inputs = jit(enlarged), trial.tensors()
+    for scale in 1, 0.5, 0.75, 1:
+        given = [x * scale if x._spec.inexact else x for x in inputs]
+        _assert_same(f"{trial}: jit changes the result", compiled(*given), enlarged(*given), trial)
     op = trial.op
     if trial.sample.smooth and (op.backward or op.composition) and (places := _varied(trial)):
         function, varied = _function_of(trial, places)

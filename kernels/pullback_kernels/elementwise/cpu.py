@@ -57,7 +57,7 @@ class Launch(NamedTuple):
 
     def start(self, arrays: Sequence[Any]) -> None:
         words = [address(x) if type(x) is np.ndarray else x.tobytes() for x in arrays]
-        pool.run(self.function, self.tasks, self.pack(*words) + self.geometry)
+        pool.run(self.function, self.tasks, self.pack(*words) + self.geometry, arrays)
 
 
 @functools.lru_cache(maxsize=4096)

@@ -29,7 +29,6 @@ def run(formula: Formula, shape: Shape, axes: Shape, *arrays: Any) -> None:
         formula, shape, inputs, _Summing, math.prod(shape) / sums.size / LEAST_TERMS
     )
     partials = memory.empty((launch.tasks, sums.size), WIDE)
-    partials.fill(0)
     launch.start([*others, partials])
     reduce.sum(partials, sums, axes=(0,), keepdims=False)
 
@@ -42,6 +41,11 @@ class _Summing(cpu.Loop):
         self.place = len(formula.inputs)
         strides = self.strides.get(self.place, [0] * len(self.shape))
         self.count = 1 + sum((size - 1) * s for size, s in zip(self.shape, strides, strict=True))
+
+    def emit(self, task: Value) -> None:
+        for i in simd.loop(0, self.count):
+            self.partials[task * self.count + i] = 0
+        super().emit(task)
 
     def row(self, task: Value, offsets: dict[int, Any], position: Value, length: Value) -> None:
         sums = self.partials + (task * self.count + offsets.get(self.place, 0))

@@ -20,6 +20,22 @@ def namespace(x: Array) -> Any:
         return _namespaces.setdefault(type(x), _library_of(type(x)))
 
 
+def overlap(a: Array, b: Array) -> bool:
+    """Whether two arrays may share memory, judged by the bounds of their addresses."""
+    if type(a) is not type(b) or isinstance(a, np.generic):
+        return False
+    if type(a) is np.ndarray:
+        return np.may_share_memory(a, b)
+    (a_start, a_end), (b_start, b_end) = _bounds(a), _bounds(b)
+    return a_start < b_end and b_start < a_end
+
+
+def _bounds(array: Array) -> tuple[int, int]:
+    reaches = [(size - 1) * stride for size, stride in zip(array.shape, array.strides, strict=True)]
+    start = array.data.ptr + sum(min(reach, 0) for reach in reaches)
+    return start, start + sum(map(abs, reaches)) + array.itemsize
+
+
 def _library_of(kind: type) -> Any:
     if issubclass(kind, np.ndarray | np.generic):
         return np

@@ -6,7 +6,7 @@ flag, carries on within bounds, and the error is raised by the next read on the 
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
@@ -76,6 +76,18 @@ def possible() -> Iterator[None]:
         yield
     finally:
         _always_possible.reset(token)
+
+
+def rearming(record: Callable[[], Callable[[], None]]) -> Callable[[], None]:
+    """For a recording of launches, which repeats the kernels but not their launchers' `arm`."""
+    replay = record()
+    armed = dict(_armed)
+
+    def rearm_and_replay() -> None:
+        _armed.update(armed)
+        replay()
+
+    return rearm_and_replay
 
 
 def raise_pending(like: Array) -> None:

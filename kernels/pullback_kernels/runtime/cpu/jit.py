@@ -31,9 +31,9 @@ def load(function: Callable[..., Any], kinds: Sequence[Any], direct: int, varian
 
         def unpack(*words: Any) -> None:
             block = pointer_to(simd.Value(words[-1], simd.INT64), simd.INT64)
-            emit_call(*words[:-1], *(block[i].ir for i in range(packed)))
+            emit_call(*words[:direct], *(block[i].ir for i in range(packed)))
 
-        entry = native.function([simd.I64] * (direct + 1), unpack)
+        entry = native.function([simd.I64] * (direct + bool(packed)), unpack)
         entry.triple, entry.data_layout = module.triple, module.data_layout
         entry.link_in(module)
         return entry

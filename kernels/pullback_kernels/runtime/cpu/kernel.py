@@ -36,7 +36,7 @@ class Kernel:
         if key not in self._compiled:
             signature = (int, np.dtype(np.uint8), *key)
             self._compiled[key] = jit.load(self._function, signature, 2, self._variant)
-        pool.run(self._compiled[key], tasks, struct.pack(f"{len(words)}q", *words))
+        pool.run(self._compiled[key], tasks, struct.pack(f"{len(words)}q", *words), args)
 
 
 def specialized(make: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import importlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback_kernels.runtime import cache
@@ -88,6 +88,29 @@ def using(card: int) -> contextlib.AbstractContextManager[Any]:
 def current_stream() -> int:
     """The handle of CuPy's current stream on the current card."""
     return int(load().cuda.get_current_stream().ptr)
+
+
+def capture(card: int, launch: Callable[[], None]) -> Callable[[], None]:
+    """The launches as a CUDA graph, which runs on whichever stream is current then.
+
+    Each must have run before, so that nothing is compiled and no handle is made meanwhile.
+    """
+    cuda = load().cuda
+    # The shared pool would hand the graph's scratch to others, and the default stream cannot capture.
+    with using(card), cuda.Stream(non_blocking=True) as stream:
+        pool = cuda.MemoryPool()
+        with cuda.using_allocator(pool.malloc):
+            stream.begin_capture(cuda.runtime.streamCaptureModeRelaxed)
+            try:
+                launch()
+            finally:
+                graph = stream.end_capture()
+
+    def replay(_kept: Any = (pool, stream)) -> None:
+        with using(card):
+            graph.launch(cuda.get_current_stream())
+
+    return replay
 
 
 def build(program: Program) -> Launcher:

@@ -1,0 +1,189 @@
+"""The memory of one call of a program, and its steps bound to that memory."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback.core import dtypes
+from pullback.core.eager import Plan
+from pullback.core.op import Op
+from pullback.core.spec import Spec
+from pullback.devices import Device
+from pullback.graph.body import Body, Node, Value
+from pullback.graph.memory import Placement
+from pullback.graph.simplify import VIEWS
+from pullback_kernels.runtime.arrays import overlap
+
+# A stretch keeps a recording for this many sets of addresses.
+MOST_RECORDINGS = 4
+
+
+def replays_on(node: Node, plan: Plan) -> Device | None:
+    """The device, if the node's kernel can be recorded there."""
+    assert isinstance(node.op, Op)
+    return plan.device if plan.fill and node.op.kernels[plan.choice]._replayable else None
+
+
+class Frame:
+    def __init__(self, body: Body, plans: Sequence[Plan], placement: Placement) -> None:
+        self.body, self.placement = body, placement
+        sizes = placement.arena_bytes.items()
+        arenas = {device: device.empty((size,), dtypes.uint8) for device, size in sizes}
+        # The arrays that every call uses; those of this call; and the inputs that it may reuse.
+        self.fixed: dict[Value, Any] = {value: x._data for value, x in body.constants.items()}
+        self.passing: dict[Value, Any] = {}
+        self.given_up: set[Value] = set()
+        for value, offset in placement.offsets.items():
+            assert value.device is not None
+            block = arenas[value.device][offset:][: value.spec.size * value.spec.dtype.itemsize]
+            self.fixed[value] = block.view(value.spec.dtype).reshape(value.spec.shape)
+
+        self._views: dict[Value, tuple[Node, Plan]] = {}
+        working = []
+        for node, plan in zip(body.nodes, plans, strict=True):
+            if node.op in VIEWS:
+                self._add_view(node, plan)
+            else:
+                working.append((node, plan))
+        self._steps = self._schedule(working)
+
+    def _add_view(self, node: Node, plan: Plan) -> None:
+        (source,), (view,) = node.inputs, node.outputs
+        self._views[view] = node, plan
+        if source in self.fixed and overlap(array := self.array(view), self.fixed[source]):
+            self.fixed[view] = array
+
+    def _schedule(self, working: list[tuple[Node, Plan]]) -> list[Callable[[], None]]:
+        me = weakref.proxy(self)  # the arenas should not wait for the cycle collector
+        roots, last_step = self.placement.roots, {}
+        steps: list[Callable[[], None]] = []
+        for device, members in itertools.groupby(working, lambda pair: replays_on(*pair)):
+            pairs = list(members)
+            for group in [pairs] if device and len(pairs) > 1 else [[pair] for pair in pairs]:
+                touched = (roots[v] for node, _ in group for v in (*node.inputs, *node.outputs))
+                moving = [root for root in dict.fromkeys(touched) if root not in self.fixed]
+                last_step.update(dict.fromkeys(moving, len(steps)))
+                if device and len(group) > 1:
+                    steps.append(_Stretch(me, device, group, moving).run)
+                else:
+                    steps.append(functools.partial(Frame._run_alone, me, *group[0]))
+        for value in self.body.outputs:
+            last_step.pop(roots[value], None)
+        spent = defaultdict(list)
+        for root, number in last_step.items():
+            spent[number].append(root)
+        return [
+            functools.partial(Frame._then_drop, me, step, spent[number])
+            if number in spent
+            else step
+            for number, step in enumerate(steps)
+        ]
+
+    def array(self, value: Value) -> Any:
+        if value in self.fixed:
+            return self.fixed[value]
+        if value in self.passing:
+            return self.passing[value]
+        node, plan = self._views[value]
+        assert plan.run is not None
+        return plan.run(self.array(node.inputs[0]), **node.params)
+
+    def provide(self, value: Value) -> None:
+        """Memory for a kernel's output that the plan has not fixed."""
+        if (old := self.placement.heirs.get(value)) in self.given_up:
+            self.passing[value] = self.passing[old]
+        else:
+            assert value.device is not None
+            self.passing[value] = value.device.empty(value.spec.shape, value.spec.dtype)
+
+    def launch(self, node: Node, plan: Plan) -> None:
+        assert plan.fill is not None
+        plan.fill([*map(self.array, node.inputs)], [*map(self.array, node.outputs)], node.params)
+
+    def _run_alone(self, node: Node, plan: Plan) -> None:
+        if plan.fill is not None:
+            for value in node.outputs:
+                if value not in self.fixed:
+                    self.provide(value)
+            self.launch(node, plan)
+            return
+        assert plan.run is not None
+        inputs = [*map(self.array, node.inputs)]
+        results = plan.run(*inputs, **node.params)
+        for value, array in zip(
+            node.outputs, [results] if type(plan.outputs) is Spec else results, strict=True
+        ):
+            # A reference may hand back part of an input, whose memory will be used again.
+            borrowed = value not in self.fixed and any(overlap(array, x) for x in inputs)
+            self._take(value, array.copy(order="C") if borrowed else array)
+
+    def _take(self, value: Value, array: Any) -> None:
+        if value in self.fixed:
+            assert value.device is not None
+            value.device.copy(array, self.fixed[value])
+        else:
+            self.passing[value] = array
+
+    def _then_drop(self, step: Callable[[], None], spent: list[Value]) -> None:
+        step()
+        for value in spent:
+            del self.passing[value]
+
+    def _result(self, value: Value) -> Any:
+        if self.placement.roots[value] not in self.placement.offsets:
+            return self.array(value)
+        assert value.device is not None
+        fresh = value.device.empty(value.spec.shape, value.spec.dtype)
+        value.device.copy(self.array(value), fresh)
+        return fresh
+
+    def run(self, arrays: Sequence[Any], given_up: set[Value]) -> list[Any]:
+        self.given_up = given_up
+        try:
+            for value, array in zip(self.body.inputs, arrays, strict=True):
+                self._take(value, array)
+            for step in self._steps:
+                step()
+            return [*map(self._result, self.body.outputs)]
+        finally:
+            self.passing.clear()
+
+
+class _Stretch:
+    """Kernels in a row that need nothing from Python, replayed as one: on a GPU, a CUDA graph.
+
+    A recording holds addresses. So it is made when those of the `moving` arrays, such as the
+    variables, have come up twice, and is used whenever they come up again.
+    """
+
+    def __init__(
+        self, frame: Frame, device: Device, pairs: list[tuple[Node, Plan]], moving: list[Value]
+    ) -> None:
+        self.frame, self.device, self.pairs, self.moving = frame, device, pairs, moving
+        self.outputs = [v for node, _ in pairs for v in node.outputs if v not in frame.fixed]
+        self.recordings: dict[tuple[Any, ...], Callable[[], None] | None] = {}
+
+    def _launch_each(self) -> None:
+        for node, plan in self.pairs:
+            self.frame.launch(node, plan)
+
+    def run(self) -> None:
+        for value in self.outputs:
+            self.frame.provide(value)
+        arrays = [self.frame.passing[value] for value in self.moving]
+        key = self.device.addresses(arrays)
+        if key is None or key not in self.recordings:
+            self._launch_each()
+            if len(self.recordings) >= MOST_RECORDINGS:
+                del self.recordings[next(iter(self.recordings))]
+            if key is not None:
+                self.recordings[key] = None
+            return
+        replay = self.recordings.pop(key) or self.device.record(self._launch_each, arrays)
+        self.recordings[key] = replay
+        replay()
