@@ -135,7 +135,7 @@ def test_params_reach_a_bare_kernel_by_name(device):
 
 def test_a_kernel_that_returns_its_result_is_an_error(device):
     op = pb.Op("double", lambda x: x, cpu=lambda x, y: 2 * x, cuda=lambda x, y: 2 * x)
-    with pytest.raises(TypeError, match="double: its .* kernel returned an array"):
+    with pytest.raises(TypeError, match=r"double: its .* kernel returned an array"):
         op([1.0])
     into = lambda x, y: np.add(x, x, out=y)  # noqa: E731
     assert pb.Op("double", lambda x: x, cpu=into, cuda=into)([1.0]).item() == 2

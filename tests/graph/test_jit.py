@@ -77,6 +77,56 @@ def test_training_gives_the_eager_losses_with_a_changing_rate(device):
     assert eager[2] == eager[3] != eager[4]
 
 
+def test_a_module_with_modes_statistics_dropout_and_sparse_rows(device):
+    def run(compile_):
+        pb.random.seed(0)
+        layers = (
+            nn.Embedding(9, 4),
+            nn.Flatten(),
+            nn.BatchNorm(12),
+            nn.Dropout(0.5),
+            nn.Linear(12, 2),
+        )
+        model, rng, found = nn.Sequential(*layers), np.random.default_rng(0), []
+        adamw = optim.AdamW(optim.schedules.linear(0.1, 0.0, 9))
+
+        @compile_
+        def step(ids, labels):
+            with pb.Tape() as tape:
+                loss = nn.cross_entropy(model(ids), labels)
+            variables = model.trainable_variables()
+            adamw.apply_gradients(zip(tape.gradient(loss, variables), variables, strict=True))
+            return loss
+
+        for i in range(8):
+            model.train(i not in (3, 5))
+            layers[3].rate = 0.5 if i < 6 else 0.1
+            found.append(step(rng.integers(0, 7, (6, 3)), rng.integers(0, 2, 6)))
+        return [each.numpy() for each in (*found, *model.state().values(), pb.random.state())]
+
+    for compiled, eager in zip(run(pb.jit), run(lambda f: f), strict=True):
+        np.testing.assert_allclose(compiled, eager, 2e-4, 1e-5)
+
+
+def test_each_thread_and_example_draws_its_own_numbers():
+    draw = pb.jit(lambda: pb.random.uniform((3,)))
+
+    def seeded(seed):
+        pb.random.seed(seed)
+        compiled = draw().tolist()
+        pb.random.seed(seed)
+        return compiled == pb.random.uniform((3,)).tolist()
+
+    with ThreadPoolExecutor(2) as pool:
+        assert all([seeded(1), *pool.map(seeded, (2, 3))])
+    looped = pb.vmap(lambda x: pb.scan(lambda c, _: (c, draw()), x, length=2)[1])
+    pb.random.seed(0)
+    eager = looped(pb.ones(4)).numpy()
+    pb.random.seed(0)
+    np.testing.assert_array_equal(pb.jit(looped)(pb.ones(4)).numpy(), eager)
+    assert len(np.unique(eager)) == 24
+
+
 def test_variables_are_live_and_spare_what_was_read(device):
     w = pb.Variable(pb.ones(1 << 15))
 
@@ -228,12 +278,10 @@ def test_a_steady_step_allocates_no_array(monkeypatch):
     weights, adam = [pb.Variable(w) for w in cnn.initial_weights(16, 16, 10)], optim.Adam()
     step = pb.jit(lambda x, y: cnn.train_step(weights, adam, x, y))
     batch = pb.ones((64, 16, 16, 1)), pb.zeros(64, "int64")
-    for _ in range(3):
-        step(*batch)
     made, empty = [], Cpu.empty
     monkeypatch.setattr(Cpu, "empty", lambda *args: made.append(args[1]) or empty(*args))
-    step = pb.jit(step.__wrapped__)
-    step(*batch)
+    for _ in range(3):
+        step(*batch)
     made.clear()
     tracemalloc.start()
     step(*batch)

@@ -200,4 +200,4 @@ class Entry:
         for (setting, owner), value in self.staged.guards:
             if setting.stored(owner) is not value:
                 found.append(f"{type(owner).__name__}.{setting.name} changed")
-        return found or ["the default device or the choice of kernels changed"]
+        return found or ["a device or the choice of kernels changed"]

@@ -43,10 +43,16 @@ class Staged:
     assignments: list[tuple[Place, Any]]
     made_variables: bool
 
+    def __post_init__(self) -> None:
+        # A module can move its variables.
+        self.devices = [variable._device for variable in self.variables]
+
     def still_holds(self) -> bool:
+        if [variable._device for variable in self.variables] != self.devices:
+            return False
         for (setting, owner), value in self.guards:
             now = setting.stored(owner)
-            if now is not value and (type(now) is not type(value) or (now == value) is not True):
+            if now is not value and (type(now) is not type(value) or not _equal(now, value)):
                 return False
         return True
 
@@ -141,6 +147,10 @@ class Stage(Trace):
             list(self.assignments.values()),
             self.made_variables,
         )
+
+
+def _equal(a: Any, b: Any) -> bool:
+    return not isinstance(a, Operand) and (a == b) is True
 
 
 def assigned(new: Tensor, old: Tensor) -> Tensor:

@@ -1,19 +1,104 @@
-"""The parts of neural networks. Images are NHWC, and filters HWIO."""
+"""The parts of neural networks.
 
-from pullback.nn.activation import leaky_relu, leaky_relu_bp, relu, sigmoid
+Images are NHWC, filters HWIO, sequences (time, batch, feature), and the inputs of attention
+(batch, time, head, depth).
+"""
+
+from pullback.nn import init
+from pullback.nn.activation import (
+    elu,
+    gelu,
+    leaky_relu,
+    leaky_relu_bp,
+    log_sigmoid,
+    relu,
+    sigmoid,
+    silu,
+    softplus,
+)
+from pullback.nn.attention import attention
 from pullback.nn.conv import conv2d
+from pullback.nn.conv_variants import conv1d, conv_transpose1d, conv_transpose2d
 from pullback.nn.dense import linear
-from pullback.nn.loss import cross_entropy
-from pullback.nn.pool import max_pool2d, max_pool2d_with_argmax
+from pullback.nn.dropout import dropout
+from pullback.nn.embeddings import embedding
+from pullback.nn.hyperbolic import poincare_normalize
+from pullback.nn.layers import (
+    BatchNorm,
+    Dropout,
+    Embedding,
+    Flatten,
+    LayerNorm,
+    Linear,
+    RMSNorm,
+    Sequential,
+)
+from pullback.nn.loss import (
+    binary_cross_entropy,
+    cross_entropy,
+    huber_loss,
+    kl_div,
+    l1_loss,
+    mse_loss,
+)
+from pullback.nn.module import Buffer, Module
+from pullback.nn.norm import batch_norm, layer_norm, rms_norm
+from pullback.nn.pool import avg_pool2d, max_pool2d, max_pool2d_with_argmax
+from pullback.nn.recurrent import lstm
+from pullback.nn.sequence_layers import LSTM, MultiHeadAttention
+from pullback.nn.softmaxes import log_softmax, softmax
+from pullback.nn.window_layers import AvgPool2d, Conv1d, Conv2d, ConvTranspose2d, MaxPool2d
 
 __all__ = [
+    "LSTM",
+    "AvgPool2d",
+    "BatchNorm",
+    "Buffer",
+    "Conv1d",
+    "Conv2d",
+    "ConvTranspose2d",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "LayerNorm",
+    "Linear",
+    "MaxPool2d",
+    "Module",
+    "MultiHeadAttention",
+    "RMSNorm",
+    "Sequential",
+    "attention",
+    "avg_pool2d",
+    "batch_norm",
+    "binary_cross_entropy",
+    "conv1d",
     "conv2d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cross_entropy",
+    "dropout",
+    "elu",
+    "embedding",
+    "gelu",
+    "huber_loss",
+    "init",
+    "kl_div",
+    "l1_loss",
+    "layer_norm",
     "leaky_relu",
     "leaky_relu_bp",
     "linear",
+    "log_sigmoid",
+    "log_softmax",
+    "lstm",
     "max_pool2d",
     "max_pool2d_with_argmax",
+    "mse_loss",
+    "poincare_normalize",
     "relu",
+    "rms_norm",
     "sigmoid",
+    "silu",
+    "softmax",
+    "softplus",
 ]

@@ -77,7 +77,7 @@ class Embedding(Module):
 class LayerNorm(Module):
     """`layer_norm` over the last axis."""
 
-    eps = live.Number()
+    eps = live.Setting[float]()
 
     def __init__(
         self, features: int, eps: float = 1e-5, *, dtype: Any = None, device: DeviceLike = None
@@ -94,7 +94,7 @@ class LayerNorm(Module):
 class RMSNorm(Module):
     """`rms_norm` over the last axis."""
 
-    eps = live.Number()
+    eps = live.Setting[float]()
 
     def __init__(
         self, features: int, eps: float = 1e-6, *, dtype: Any = None, device: DeviceLike = None
@@ -110,8 +110,8 @@ class RMSNorm(Module):
 class BatchNorm(Module):
     """`batch_norm` over all axes but the last. Out of training it uses its running moments."""
 
-    eps = live.Number()
-    momentum = live.Number()
+    eps = live.Setting[float]()
+    momentum = live.Setting[float]()
 
     def __init__(
         self,

@@ -6,6 +6,7 @@ from typing import Any
 from pullback.core import convert
 from pullback.core.dtypes import KINDS, Dtype, float32
 from pullback.core.tensor import Operand, Tensor
+from pullback.core.weak import WeakFloat
 from pullback.errors import DtypeError, ShapeError
 
 
@@ -28,7 +29,7 @@ def number_within(name: str, what: str, value: Any, low: float, high: float) -> 
         if isinstance(value, Operand):
             if value.ndim:
                 raise ShapeError(f"{name}: {what} must be one number, not of shape {value.shape}")
-            return value._tensor()
+            return value if type(value) is WeakFloat else value._tensor()
         if not isinstance(value, numbers.Real):
             raise TypeError(f"{name}: {what} must be a number, not {value!r}")
     if not low <= float(value) <= high:

@@ -19,9 +19,12 @@ from pullback.autodiff.checkpoint import _Replay
 from pullback.autodiff.vmap import Batch
 from pullback.core import convert, dtypes
 from pullback.core.interpreter import BOTTOM, Interpreter, on_top, top
+from pullback.core.live import Setting
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.devices import CPU, Device
+from pullback.ops.creation import arange
+from pullback.ops.gather import gather_op
 from pullback.random.ops import advance_op, bits_op
 
 
@@ -64,14 +67,26 @@ def _start(key: int) -> NDArray[np.uint64]:
     return np.array([key ^ _rank_mask, 0], np.uint64)
 
 
+class _OfThisThread(Setting[Variable]):
+    """A setting, so that a compiled function is traced for each thread that draws through it."""
+
+    name = "stream"
+
+    def stored(self, owner: Any) -> Variable:
+        stream, family = _stream(), _family
+        if stream.family is not family and not stream.independent:
+            with on_top(BOTTOM):
+                stream.variable.assign(_start(_derived(family.key, "thread", next(family.threads))))
+            stream.family = family
+        return stream.variable
+
+
+_OF_THIS_THREAD = _OfThisThread()
+
+
 def current() -> Variable:
     """The variable that holds this thread's state. It is the same object for the thread's life."""
-    stream, family = _stream(), _family
-    if stream.family is not family and not stream.independent:
-        with on_top(BOTTOM):
-            stream.variable.assign(_start(_derived(family.key, "thread", next(family.threads))))
-        stream.family = family
-    return stream.variable
+    return top().read_setting(_OF_THIS_THREAD, _local)
 
 
 def next_key(device: Device) -> Tensor:
@@ -82,7 +97,9 @@ def next_key(device: Device) -> Tensor:
     key = key.to_device(device)
     for batch in reversed(list(_batches(top()))):
         with on_top(batch.below):
-            key = batch.example(bits_op(key, shape=(batch.size, 2), dtype=dtypes.uint64))
+            number = batch.example(arange(batch.size, device=device))
+        # On top, since the key may belong to a branch or a loop that is traced inside the vmap.
+        key = gather_op(bits_op(key, shape=(batch.size, 2), dtype=dtypes.uint64), number)
     return key
 
 

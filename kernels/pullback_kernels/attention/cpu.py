@@ -41,6 +41,7 @@ from pullback_kernels.attention.cpu_softmax import (
     to_weights,
 )
 from pullback_kernels.attention.layout import MaskSteps, Steps, mask_steps, with_steps
+from pullback_kernels.elementwise.cpu_fill import contiguous
 from pullback_kernels.runtime.cpu import host, memory
 from pullback_kernels.runtime.cpu.jit import helper
 from pullback_kernels.runtime.cpu.kernel import Kernel
@@ -62,7 +63,7 @@ def attention_bp(q: Array, k: Array, v: Array, *rest: Array, causal: bool, scale
     plan = make_plan(q.dtype, q.shape, v.shape, causal, host.threads(), True)
     arguments = (
         *_arguments(plan, scale, mask, q, k, v, y, dy),
-        *map(np.ascontiguousarray, (lse, dlse)),
+        *map(contiguous, (lse, dlse)),
     )
     for turn in range(plan.parts):
         _BACKWARD(plan.tasks, *arguments, dq, dk, dv, turn)
@@ -77,7 +78,11 @@ def _arguments(plan: Plan, scale: float, masks: list[Array], *operands: Array) -
         np.array([scale, np.finfo(dtype).min], dtype),
         mask,
         mask_steps(mask),
-        *(part for x in operands for part in with_steps(x)),
+        *(
+            part
+            for x in operands
+            for part in with_steps(x if x.strides[3] == x.itemsize else contiguous(x))
+        ),
     ]
 
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback_kernels.elementwise.cpu_fill import zeros
 from pullback_kernels.matmul.contraction import Piece
 from pullback_kernels.reduce import cpu as reduce
 from pullback_kernels.runtime.cpu import host, pool, simd
@@ -45,14 +46,14 @@ def table(pieces: Iterable[Piece]) -> Table:
 
 def slide(pieces: Table, source: Array, w: Array, bias: Array | None, target: Array) -> None:
     """The convolution, or with the pieces of the input's gradient, that gradient."""
-    bias = np.zeros(w.shape[3], w.dtype) if bias is None else bias
+    bias = zeros(w.shape[3:], w.dtype) if bias is None else bias
     sizes = _Sizes(len(pieces), w.shape[3], _task_count(target, w), 0)
     _kernel(False, host.lanes(w.itemsize))(sizes.tasks, sizes, pieces, source, w, target, bias)
 
 
 def filter_gradient(pieces: Table, x: Array, dy: Array, dw: Array) -> None:
     sizes = _Sizes(len(pieces), dw.shape[3], _task_count(dy, dw), dw.size)
-    partials = np.zeros((sizes.tasks, dw.size), dw.dtype)
+    partials = zeros((sizes.tasks, dw.size), dw.dtype)
     _kernel(True, host.lanes(dw.itemsize))(sizes.tasks, sizes, pieces, x, partials, dy, partials)
     reduce.sum(partials, dw, axes=(0,), keepdims=False)
 

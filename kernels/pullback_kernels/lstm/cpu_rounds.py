@@ -10,8 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback_kernels.runtime.cpu.atomics import (
+    LINE,
+    atomic_add,
+    atomic_read,
+    compare_and_swap,
+    pause,
+    yield_core,
+)
 from pullback_kernels.runtime.cpu.jit import helper
-from pullback_kernels.runtime.cpu.pool import LINE, _increase, _pause, _read, _replace, _yield
 
 SPINS_BEFORE_YIELDING = 256
 
@@ -24,20 +31,20 @@ def new_board(parts: int) -> NDArray[np.int64]:
 @helper
 def claim(board: Any, round_: int, part: int) -> bool:
     claimed = board + (part + 1) * LINE
-    return _read(claimed) == round_ and _replace(claimed, round_, round_ + 1)
+    return atomic_read(claimed) == round_ and compare_and_swap(claimed, round_, round_ + 1)
 
 
 @helper
 def finish(board: Any) -> None:
-    _increase(board, 1)
+    atomic_add(board, 1)
 
 
 @helper
 def wait_for(board: Any, round_: int, parts: int) -> None:
     """Returns when every round before this one is finished."""
     spins = 0
-    while _read(board) < round_ * parts:
+    while atomic_read(board) < round_ * parts:
         spins += 1
-        _pause()
+        pause()
         if spins % SPINS_BEFORE_YIELDING == 0:
-            _yield()
+            yield_core()

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback_kernels.elementwise.cpu_fill import contiguous
 from pullback_kernels.matmul import contraction
 from pullback_kernels.matmul.contraction import Axis, Piece, Plan, Problem
 from pullback_kernels.matmul.cpu_contract import contract
@@ -18,7 +19,7 @@ def matmul(a: NDArray[Any], b: NDArray[Any], *rest: NDArray[Any]) -> None:
     *bias, out = rest
     layouts = (a.shape, a.strides), (b.shape, b.strides)
     plan = _plan(out.dtype, *layouts, out.shape, bool(bias))
-    contract(plan, a, b, np.ascontiguousarray(bias[0]) if bias else None, out)
+    contract(plan, a, b, contiguous(bias[0]) if bias else None, out)
 
 
 @functools.lru_cache(maxsize=1024)

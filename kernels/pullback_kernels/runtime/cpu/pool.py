@@ -15,11 +15,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 
 from pullback_kernels.runtime.cpu import host, jit, memory, native, simd
+from pullback_kernels.runtime.cpu.atomics import (
+    atomic_add,
+    atomic_exchange,
+    atomic_read,
+    compare_and_swap,
+    pause,
+    yield_core,
+)
 from pullback_kernels.runtime.cpu.pointers import Pointer, address_of, pointer_to
-from pullback_kernels.runtime.cpu.simd import I32, I64, INT64, Value, as_value, builder, primitive
+from pullback_kernels.runtime.cpu.simd import I32, I64, INT64, as_value, builder, primitive
 
 # What each task may use as it likes, aligned to a cache line.
 SCRATCH_BYTES = 1 << 20
@@ -37,40 +45,6 @@ SHARE, ASLEEP, ALARM = 0, 1, 2
 HALF = 1 << 32
 
 _VOID = ir.VoidType()
-
-
-@primitive
-def _read(word: Any) -> Any:
-    return Value(builder().load_atomic(word.typed(), "seq_cst", 8), INT64)
-
-
-@primitive
-def _exchange(word: Any, new: Any) -> Any:
-    return Value(builder().atomic_rmw("xchg", word.typed(), as_value(new).ir, "seq_cst"), INT64)
-
-
-@primitive
-def _increase(word: Any, by: Any) -> None:
-    builder().atomic_rmw("add", word.typed(), as_value(by).ir, "seq_cst")
-
-
-@primitive
-def _replace(word: Any, old: Any, new: Any) -> Any:
-    outcome = builder().cmpxchg(word.typed(), as_value(old).ir, as_value(new).ir, "seq_cst")
-    return Value(builder().extract_value(outcome, 1), simd.BOOL)
-
-
-@primitive
-def _pause() -> None:
-    if binding.get_process_triple().startswith("x86"):
-        simd.call("llvm.x86.sse2.pause", _VOID)
-    elif binding.get_process_triple().startswith(("aarch64", "arm64")):
-        simd.call("llvm.aarch64.isb", _VOID, I32(15))
-
-
-@primitive
-def _yield() -> None:
-    simd.call("sched_yield", I32)
 
 
 @primitive
@@ -95,56 +69,59 @@ def call_address(function: Any, *words: Any) -> None:
 def _work(state: Any, thread: int, scratch: Any) -> None:
     for turn in range(state[THREADS]):
         share = state + SLOTS + (thread + turn) % state[THREADS] * LINE + SHARE
-        seen = _read(share)
+        seen = atomic_read(share)
         while seen >> 32 < seen & (HALF - 1):
-            if _replace(share, seen, seen + HALF):
+            if compare_and_swap(share, seen, seen + HALF):
                 # Only now is the job safe to read: it cannot end while this task is pending.
                 call_address(state[FUNCTION], seen >> 32, scratch, state[ARGUMENTS])
-                _increase(state + PENDING, -1)
-            seen = _read(share)
+                atomic_add(state + PENDING, -1)
+            seen = atomic_read(share)
 
 
 def _serve(state: Any, thread: int, scratch: Any) -> None:
     slot = state + SLOTS + thread * LINE
     while True:
-        generation = _read(state + GENERATION)
+        generation = atomic_read(state + GENERATION)
         _work(state, thread, scratch)
         spins = 0
-        while _read(state + GENERATION) == generation and spins < SPINS:
+        while atomic_read(state + GENERATION) == generation and spins < SPINS:
             spins += 1
-            _pause()
+            pause()
         if spins == SPINS:
-            _exchange(slot + ASLEEP, 1)
+            atomic_exchange(slot + ASLEEP, 1)
             # Whoever clears the flag decides: if a caller did, its wake-up must be consumed.
-            if _read(state + GENERATION) == generation or _exchange(slot + ASLEEP, 0) == 0:
+            if (
+                atomic_read(state + GENERATION) == generation
+                or atomic_exchange(slot + ASLEEP, 0) == 0
+            ):
                 _sleep(slot[ALARM])
 
 
 def _run_tasks(state: Any, scratch: Any, function: int, tasks: int, arguments: int) -> None:
     threads = state[THREADS]
-    if tasks == 1 or threads == 1 or not _replace(state + BUSY, 0, 1):
+    if tasks == 1 or threads == 1 or not compare_and_swap(state + BUSY, 0, 1):
         for task in range(tasks):
             call_address(function, task, scratch, arguments)
         return
     state[FUNCTION], state[ARGUMENTS] = function, arguments
-    _exchange(state + PENDING, tasks)
+    atomic_exchange(state + PENDING, tasks)
     team = tasks if tasks < threads else threads
     for thread in range(team):
         first, end = tasks * thread // team, tasks * (thread + 1) // team
-        _exchange(state + SLOTS + thread * LINE + SHARE, first * HALF + end)
-    _increase(state + GENERATION, 1)
+        atomic_exchange(state + SLOTS + thread * LINE + SHARE, first * HALF + end)
+    atomic_add(state + GENERATION, 1)
     for thread in range(1, team):
         slot = state + SLOTS + thread * LINE
-        if _read(slot + ASLEEP) and _exchange(slot + ASLEEP, 0):
+        if atomic_read(slot + ASLEEP) and atomic_exchange(slot + ASLEEP, 0):
             _wake(slot[ALARM])
     _work(state, 0, scratch)
     spins = 0
-    while _read(state + PENDING):
+    while atomic_read(state + PENDING):
         spins += 1
-        _pause()
+        pause()
         if spins % 256 == 0:
-            _yield()
-    _exchange(state + BUSY, 0)
+            yield_core()
+    atomic_exchange(state + BUSY, 0)
 
 
 def _run_each(state: Any, scratch: Any, run_tasks: int, count: int, table: Any) -> None:
