@@ -88,7 +88,7 @@ def test_a_module_with_modes_statistics_dropout_and_sparse_rows(device):
             nn.Linear(12, 2),
         )
         model, rng, found = nn.Sequential(*layers), np.random.default_rng(0), []
-        adamw = optim.AdamW(optim.schedules.linear(0.1, 0.0, 9))
+        adamw = optim.AdamW(optim.schedules.linear(0.1, 9))
 
         @compile_
         def step(ids, labels):

@@ -60,7 +60,10 @@ class Batch(Level):
         if [y._spec for y in examples] != list(specs) or any(len(y) != self.size for y in outputs):
             gave = [y._spec for y in outputs]
             raise ShapeError(f"{op.name}: its batch rule gave {gave} for {self.size} of {expected}")
-        return shaped_like(expected, examples)
+        # What no example can change stays one value, such as a variable that a loop counts in.
+        varies = op._reaches(mapped, len(specs)) if self.size else [True] * len(specs)
+        results = zip(examples, outputs, varies, strict=True)
+        return shaped_like(expected, [each if differs else y[0] for each, y, differs in results])
 
     def _loop(
         self, op: Op, mapped: Sequence[bool], inputs: Sequence[Tensor], params: Params

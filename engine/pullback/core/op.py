@@ -143,6 +143,10 @@ class Op:
             raise TypeError(f"{self.name}: an op needs at least one input")
         return [device] * count
 
+    def _reaches(self, marked: Sequence[bool], count: int) -> list[bool]:
+        """Which outputs may depend on the marked inputs."""
+        return [any(marked)] * count
+
     def _own_plan(self, which: str) -> Any:
         """For an op that runs other ops, and so has no kernel to choose."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -63,6 +64,17 @@ class Body:
                 if last_use.get(value) == number:
                     known.pop(value, None)
         return tuple([known[value]._alias() for value in self.outputs])
+
+    def reaches(self, marked: Sequence[bool]) -> list[bool]:
+        """Which outputs may depend on the marked inputs."""
+        reached = {value for value, is_marked in zip(self.inputs, marked, strict=True) if is_marked}
+        for node in self.nodes:
+            given, count = [value in reached for value in node.inputs], len(node.outputs)
+            found = (
+                node.op._reaches(given, count) if isinstance(node.op, Op) else [any(given)] * count
+            )
+            reached.update(itertools.compress(node.outputs, found))
+        return [value in reached for value in self.outputs]
 
     def needed_for(self, values: Iterable[Value], keep: Any = lambda node: False) -> list[Node]:
         """The nodes that these values depend on, and those that `keep` picks, in order."""

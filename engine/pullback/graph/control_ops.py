@@ -35,21 +35,31 @@ Tensors = Sequence[Tensor]
 
 
 class Control(Op):
-    """`run` takes a program for each body, then the input arrays."""
+    """`run` takes a program for each body, then the input arrays. `reaches` is as in `Body`."""
 
     _trusted = True
 
     def __init__(
-        self, name: str, bodies: dict[str, Body], outputs: Sequence[Value], run: Any, **rules: Any
+        self,
+        name: str,
+        bodies: dict[str, Body],
+        outputs: Sequence[Value],
+        run: Any,
+        reaches: Callable[[Any], list[bool]],
+        **rules: Any,
     ) -> None:
         specs = tuple(value.spec for value in outputs)
         super().__init__(name, lambda *_: specs, reference=run, **rules)
         self.bodies, self._specs, self._run = bodies, specs, run
+        self._dependence = reaches
         self._placement = [value.device for value in outputs]
         self._checks_values = any(n.op._checks_values for b in bodies.values() for n in b.nodes)
 
     def _devices(self, inputs: Tensors, params: Params, count: int) -> list[Device | None]:
         return self._placement
+
+    def _reaches(self, marked: Sequence[bool], count: int) -> list[bool]:
+        return self._dependence(marked)
 
     def _own_plan(self, which: str) -> Plan:
         with on_top(BOTTOM), settings.kernels(which):
@@ -79,6 +89,17 @@ def closed(functions: Sequence[Flat], likes: Tensors) -> tuple[list[Body], list[
 
 def placeholder(spec: Spec, beside: Tensor) -> Tensor:
     return Value(spec, beside._device, None).tensor()
+
+
+def _reaches_in_a_loop(body: Body, carried: int, marked: Sequence[bool]) -> list[bool]:
+    """What reaches the carry in one step is an input of the next."""
+    marked = list(marked)
+    while True:
+        found = body.reaches(marked)
+        grown = [a or b for a, b in zip(marked[:carried], found, strict=False)]
+        if grown == marked[:carried]:
+            return grown + found[carried:]
+        marked[:carried] = grown
 
 
 def _is_true(array: Any, value: Value) -> bool:
@@ -152,8 +173,14 @@ def cond(pred: Tensor, if_true: Flat, if_false: Flat, xs: Tensors = ()) -> Tenso
             return _chosen(pred, *(_mapped(body, mapped[1:], inputs, like) for body in bodies))
         return again(pred, lambda body: _mapped(body, mapped[1:], inputs, like))
 
+    def reaches(marked: Any) -> list[bool]:
+        either = zip(*(body.reaches(marked[1:]) for body in bodies), strict=True)
+        return [marked[0] or any(pair) for pair in either]
+
     named = dict(zip(("if_true", "if_false"), bodies, strict=True))
-    op = Control("cond", named, bodies[0].outputs, run, backward=backward, jvp=push, batch=batch)
+    op = Control(
+        "cond", named, bodies[0].outputs, run, reaches, backward=backward, jvp=push, batch=batch
+    )
     return op.on([pred, *xs, *extra])
 
 
@@ -198,8 +225,12 @@ def while_loop(test: Flat, step: Flat, state: Tensors) -> Tensors:
             start,
         )
 
+    def reaches(marked: Any) -> list[bool]:
+        found = _reaches_in_a_loop(body, count, marked)
+        return [True] * count if check.reaches([*found, *marked[count:]])[0] else found
+
     rules = {"backward": backward, "keeps": (), "jvp": push, "batch": batch}
-    op = Control("while_loop", {"test": check, "body": body}, body.outputs, run, **rules)
+    op = Control("while_loop", {"test": check, "body": body}, body.outputs, run, reaches, **rules)
     return op.on([*state, *extra])
 
 
@@ -232,7 +263,8 @@ class _Scan:
             rules["backward"] = self.backward
         else:
             rules["composition"] = self.with_carries_kept
-        return Control("scan", {"step": body}, outputs, self.run, **rules)
+        reaches = functools.partial(_reaches_in_a_loop, body, self.carried)
+        return Control("scan", {"step": body}, outputs, self.run, reaches, **rules)
 
     def with_carries_kept(self, *inputs: Tensor) -> Tensors:
         body = self.body

@@ -11,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback_kernels.runtime.cpu.atomics import (
-    LINE,
     atomic_add,
     atomic_read,
     compare_and_swap,
@@ -19,6 +18,7 @@ from pullback_kernels.runtime.cpu.atomics import (
     yield_core,
 )
 from pullback_kernels.runtime.cpu.jit import helper
+from pullback_kernels.runtime.cpu.pool import LINE
 
 SPINS_BEFORE_YIELDING = 256
 
