@@ -241,6 +241,25 @@ def test_a_chain_fuses_into_a_long_sum(device, axis):
     )
 
 
+def test_the_gradients_of_slices_are_added_in_place(device):
+    x = pb.asarray(np.arange(40.0).reshape(4, 10))
+    gradient = pb.grad(lambda x: x[0] * x[1] + pb.sin(x[1:3, ::-1]) + x[0] ** 2)
+    compiled = pb.jit(gradient)
+    for scale in 1, 2, 3:
+        np.testing.assert_allclose(compiled(x * scale).numpy(), gradient(x * scale).numpy())
+    (entry,) = compiled._entries
+    assert (
+        len(
+            {
+                entry.program.placement.offsets[n.outputs[0]]
+                for n in entry.program.body.nodes
+                if n.op.name == "update_slice"
+            }
+        )
+        == 1
+    )
+
+
 def test_under_a_tape_both_passes_are_compiled(device):
     w, (f, traces) = pb.Variable([1.0, 2.0]), counted(lambda x: pb.sin(pb.exp(x * w) + 1))
 

@@ -1,5 +1,6 @@
 """The tuned CPU kernels against float64, at random sizes that span tiles and tasks."""
 
+import itertools
 import os
 import re
 import subprocess
@@ -134,11 +135,17 @@ def test_other_vector_widths_and_thread_counts(isa, threads):
         ("neon", ("aarch64-unknown-linux-gnu", "neoverse-n1"), r"fmla\s+v\d+\.4s"),
     ],
 )
-def test_the_tile_compiles_for_each_processor(monkeypatch, isa, target, instruction):
+def test_the_tile_compiles_without_spills_for_each_processor(monkeypatch, isa, target, instruction):
     monkeypatch.setattr(host, "instruction_set", lambda: host.INSTRUCTION_SETS[isa])
     monkeypatch.setattr(native, "load", lambda name, key, build: build())
-    vectors = cpu_tile.widest()
-    module = cpu_tile.tile.__wrapped__(pb.float32, cpu_tile.tallest(vectors), vectors, False)
     machine = native.target_machine(*target, "")
-    assert native.object_code(module, machine)
-    assert len(re.findall(instruction, machine.emit_assembly(module))) >= 12
+    for vectors, scattered in itertools.product(range(2, cpu_tile.widest() + 1), (False, True)):
+        rows = cpu_tile.tallest(vectors)
+        module = cpu_tile.tile.__wrapped__(pb.float32, rows, vectors, scattered)
+        assert native.object_code(module, machine)
+        blocks = re.split(r"\n\.LBB|\n\s+(?:j\w+|b\.\w+)\s", machine.emit_assembly(module))
+        loops = [block for block in blocks if len(re.findall(instruction, block)) >= rows * vectors]
+        assert loops
+        assert not any(
+            re.search(r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d|\bq\d+.*\[sp", loop) for loop in loops
+        )

@@ -1,7 +1,7 @@
 """Joins elementwise ops of one shape, and a sum that follows them, into single kernels.
 
 One pass in program order. A group stays open until something outside it reads one of its values,
-and runs just before that reader. So no group can depend on itself, and no op moves earlier.
+and runs just before that reader. So no group can depend on itself, and only a sum moves earlier.
 """
 
 from __future__ import annotations
@@ -49,15 +49,18 @@ def fused(body: Body) -> Body:
     nodes: list[Node] = []
     open_groups: dict[Value, _Group] = {}
 
-    def close(group: _Group, end: Node | None = None) -> None:
-        for value in (value for node in group.nodes for value in node.outputs):
+    sums = {n.inputs[0]: n for n in reversed(body.nodes) if can_end_a_chain(n) and _has_kernels(n)}
+    taken: set[Node | None] = set()
+
+    def close(group: _Group) -> None:
+        values = [value for node in group.nodes for value in node.outputs]
+        for value in values:
             del open_groups[value]
+        end = next((sums[value] for value in reversed(values) if value in sums), None)
+        taken.add(end)
         nodes.append(_kernel(group.nodes, end, uses, body.constants))
 
     for node in body.nodes:
-        if can_end_a_chain(node) and node.inputs[0] in open_groups and _has_kernels(node):
-            close(open_groups[node.inputs[0]], node)
-            continue
         steps = _fusable_steps(node)
         group = None if steps is None else _Group(node, steps, body.constants)
         for producer in dict.fromkeys(open_groups[v] for v in node.inputs if v in open_groups):
@@ -65,10 +68,10 @@ def fused(body: Body) -> Body:
                 group.absorb(producer)
             else:
                 close(producer)
-        if group is None:
-            nodes.append(node)
-        else:
+        if group is not None:
             open_groups.update((value, group) for each in group.nodes for value in each.outputs)
+        elif node not in taken:
+            nodes.append(node)
     for group in dict.fromkeys(open_groups.values()):
         close(group)
     return Body(body.inputs, body.constants, nodes, body.outputs)

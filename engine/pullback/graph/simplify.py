@@ -17,15 +17,17 @@ from pullback.core.op import Op
 from pullback.core.tensor import Tensor
 from pullback.graph.body import Body, Value
 from pullback.graph.trace import Trace
-from pullback.ops.creation import identity_op, stop_gradient_op
+from pullback.ops.creation import identity_op, is_filled_with_zero, stop_gradient_op
+from pullback.ops.registry import BUILTIN
 from pullback.ops.shape import broadcast_to_op, permute_dims_op, reshape_op
-from pullback.ops.slicing import slice_op
+from pullback.ops.slicing import slice_op, update_slice_op
 from pullback.ops.update import copy_op
 
 # The ops whose output is their input's memory.
 VIEWS = frozenset({reshape_op, permute_dims_op, broadcast_to_op, slice_op})
 # In elements. A folded constant may be this large, or as large as those that it comes from.
 LARGEST_NEW_CONSTANT = 1 << 16
+_ADD = BUILTIN["add"]
 
 
 def compiled_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> Plan:
@@ -40,6 +42,8 @@ class Simplifier(Trace):
         self._done: dict[Any, Any] = {}
         # For each view, an array with no memory of its own that has its strides.
         self._layouts: dict[Value, Any] = {}
+        # The values that are zeros but for one slice: that slice, and its key.
+        self._padded: dict[Value, tuple[Tensor, Any]] = {}
 
     def _identity(self, x: Tensor) -> Any:
         return (x._spec, x._data.tobytes()) if x._device is None else id(x._data)
@@ -65,6 +69,8 @@ class Simplifier(Trace):
         if self._folds(op, inputs, params):
             with on_top(BOTTOM), settings.changed(observers=()):
                 return BOTTOM.apply(op, inputs, params)
+        if op is _ADD and (rewritten := self._added_in_place(*inputs)) is not None:
+            return rewritten
         plan = compiled_plan(op, inputs, params, which)
         if plan.run is None:
             return self.expand(op, inputs, params)
@@ -79,7 +85,20 @@ class Simplifier(Trace):
             ]
             if not op.kernels[plan.choice].strided:
                 inputs = [self._contiguous(x) for x in inputs]
-        return super().apply(op, inputs, params)
+        result = super().apply(op, inputs, params)
+        if op is update_slice_op:
+            self.body.nodes[-1].replaces = self.body.nodes[-1].inputs[:1]
+            if not self.owns(inputs[0]) and is_filled_with_zero(inputs[0]):
+                self._padded[result._data] = inputs[1], params["key"]
+        return result
+
+    def _added_in_place(self, a: Tensor, b: Tensor) -> Tensor | None:
+        """The gradient of a slice is mostly zeros, so adding it need only touch that slice."""
+        for whole, sparse in (a, b), (b, a):
+            if self.owns(sparse) and sparse._data in self._padded and whole._spec is sparse._spec:
+                part, key = self._padded[sparse._data]
+                return update_slice_op(whole, slice_op(whole, key=key) + part, key=key)
+        return None
 
     def _folds(self, op: Op, inputs: Sequence[Tensor], params: Params) -> bool:
         if any(self.owns(x) or _may_be_fault_flag(x) for x in inputs):

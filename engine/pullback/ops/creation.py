@@ -96,6 +96,11 @@ def filled_view(value: int, like: Operand | Spec, device: Device) -> Tensor:
     return Tensor(_filled(value, spec, device), spec, device, new_id())
 
 
+def is_filled_with_zero(x: Tensor) -> bool:
+    """Whether x came from `filled_view(0, ...)`. It does not read from the device."""
+    return x._data is _filled(0, x._spec, x.device)
+
+
 @functools.lru_cache(maxsize=1024)
 def _filled(value: int, spec: Spec, device: Device) -> Any:
     return device.xp.broadcast_to(device.from_host(np.array(value, spec.dtype)), spec.shape)

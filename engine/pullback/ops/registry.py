@@ -54,6 +54,13 @@ def tuned(
     return kernels
 
 
+def copying(kernel: Callable[..., None]) -> dict[str, Any]:
+    """The same, for a kernel that only assigns arrays, and gains by not allocating its output."""
+    on_gpu = Kernel(kernel, strided=True)
+    on_gpu._replayable = True
+    return {"cpu": Kernel(kernel, pays=at_least(1 << 14), strided=True), "cuda": on_gpu}
+
+
 def at_least(elements: int) -> Callable[..., bool]:
     """Whether any input has this many elements."""
     return lambda *specs, **params: any(spec.size >= elements for spec in specs)

@@ -16,7 +16,7 @@ from pullback.core.spec import Shape, ShapeLike, Spec, as_axes, as_axis, as_ints
 from pullback.core.tensor import Tensor
 from pullback.errors import AxisError, ShapeError
 from pullback.ops import batching
-from pullback.ops.registry import builtin
+from pullback.ops.registry import builtin, copying
 from pullback_kernels.runtime.arrays import namespace
 
 
@@ -193,11 +193,19 @@ def _concat_backward(dy: Tensor, *xs: Spec, axis: int, wanted: Any) -> list[Tens
     ]
 
 
+def _concat_into(*arrays: Any, axis: int) -> None:
+    start, before = 0, [slice(None)] * axis
+    for x in arrays[:-1]:
+        arrays[-1][(*before, slice(start, start + x.shape[axis]))] = x
+        start += x.shape[axis]
+
+
 concat_op: Op = builtin(
     Op(
         "concat",
         _infer_concat,
         reference=lambda *xs, axis: namespace(xs[0]).concatenate(xs, axis),
+        **copying(_concat_into),
         backward=_concat_backward,
         keeps=(),
         linear=True,

@@ -16,7 +16,8 @@ from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError
 from pullback.ops import batching
 from pullback.ops.creation import filled_view
-from pullback.ops.registry import builtin
+from pullback.ops.registry import builtin, copying
+from pullback_kernels.runtime.arrays import overlap
 
 Key = tuple[int | range | None, ...]
 
@@ -72,6 +73,13 @@ def _update(x: Any, values: Any, *, key: Key) -> Any:
     return result
 
 
+def _update_into(x: Any, values: Any, out: Any, *, key: Key) -> None:
+    """A memory plan may give x's own array as `out`, and then only the slice is written."""
+    if not overlap(x, out):
+        out[...] = x
+    out[_numpy_key(key)] = values
+
+
 def _update_batch(mapped: batching.Mapped, *inputs: Tensor, key: Key) -> Any:
     x, values = batching.all_mapped(mapped, inputs)
     return update_slice_op(x, values, key=_whole_batch(x, key))
@@ -82,6 +90,7 @@ update_slice_op: Op = builtin(
         "update_slice",
         _infer_update,
         reference=_update,
+        **copying(_update_into),
         backward=(
             lambda dy, x, v, *, key: update_slice_op(dy, filled_view(0, v, dy.device), key=key),
             lambda dy, x, v, *, key: slice_op(dy, key=key),

@@ -59,8 +59,8 @@ def tile(dtype: Dtype, rows: int, vectors: int, scattered: bool) -> int:
                 for vector, total in zip(right, totals, strict=True):
                     total.value = simd.fma(number, vector, total.value)
 
-        # Two steps a turn, unless that would take more general registers than there are.
-        paired = depth & (0 if scattered and rows > 6 else -2)
+        # Two steps a turn. With more rows, LLVM would load both steps at once and spill the sums.
+        paired = depth & (0 if rows > 6 else -2)
         for k in simd.loop(0, paired, 2):
             step(k)
             step(k + 1)
