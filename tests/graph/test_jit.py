@@ -1,4 +1,5 @@
 import inspect
+import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
@@ -9,7 +10,7 @@ import pullback as pb
 from pullback import nn, optim
 from pullback.cli import cnn
 from pullback.devices.cpu import Cpu
-from pullback.graph import jit
+from pullback.graph import fused_ops, jit
 
 
 def counted(f):
@@ -238,6 +239,36 @@ def test_a_chain_fuses_into_a_long_sum(device, axis):
     np.testing.assert_array_equal(y.numpy(), x * scale)
     np.testing.assert_allclose(
         total.numpy(), np.sum((x * scale) ** 2, axis, "f8", keepdims=True), 3e-7
+    )
+
+
+@pytest.mark.parametrize(
+    ("product", "shapes"),
+    [
+        (pb.matmul, [(131, 1301), (1301, 203)]),
+        (lambda a, b: a.T @ b, [(5001, 13), (5001, 7)]),
+        (lambda x, w: nn.conv2d(x, w, padding=(2, 1), groups=2), [(3, 9, 11, 6), (3, 3, 3, 38)]),
+        (lambda x, w: nn.conv2d(x, w, groups=6), [(3, 9, 11, 6), (3, 3, 1, 6)]),
+        (lambda x, w: nn.conv_transpose2d(x, w, stride=3), [(3, 5, 4, 6), (2, 2, 6, 19)]),
+    ],
+)
+@pytest.mark.parametrize("keeps_product", [False, True])
+def test_a_chain_fuses_into_the_end_of_a_product(product, shapes, keeps_product, monkeypatch):
+    monkeypatch.setattr(fused_ops, "LEAST_PRODUCT", 1)
+
+    def f(a, b, scale):
+        y = product(a, b)
+        return [pb.tanh(y * scale), y > 0, *[y] * keeps_product]
+
+    rng, compiled = np.random.default_rng(0), pb.jit(f)
+    for _ in range(3):
+        a, b = (pb.asarray(rng.normal(size=shape)) for shape in shapes)
+        scale = pb.asarray(rng.normal(size=product(a, b).shape[-1]) / 99)
+        for found, expected in zip(compiled(a, b, scale), f(a, b, scale), strict=True):
+            np.testing.assert_allclose(found.numpy(), expected.numpy(), 1e-13)
+    assert any(
+        re.match(r"fused\((matmul|conv2d).*tanh", name)
+        for name in kernels_of(lambda: compiled(a, b, scale))
     )
 
 

@@ -5,6 +5,7 @@ import pytest
 
 import pullback as pb
 from pullback import nn
+from pullback.graph import fused_ops
 
 SIDE = 5
 
@@ -92,5 +93,8 @@ def test_on_the_references(seed):
 
 @pytest.mark.sampled(5)
 @pytest.mark.parametrize("seed", range(20))
-def test_on_tuned_kernels(device, seed):
+def test_on_tuned_kernels(device, seed, monkeypatch):
+    # So that even these small programs get every kind of fusion.
+    monkeypatch.setattr(fused_ops, "LEAST_PRODUCT", 1)
+    monkeypatch.setattr(fused_ops, "LEAST_TERMS", 2)
     check(seed)

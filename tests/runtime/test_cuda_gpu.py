@@ -230,3 +230,48 @@ def test_cublas_gets_its_arguments_intact(cupy, monkeypatch, dtype, c_type):
     ctypes.c_int.in_dll(library, "status").value = 3
     with pytest.raises(RuntimeError, match="cublasSetStream_v2: CUBLAS_STATUS_ALLOC_FAILED"):
         matmul(*arrays)
+
+
+def test_capture_uses_its_own_stream_and_pool_and_launches_on_the_current_stream(monkeypatch):
+    log = []
+
+    class Stream(contextlib.AbstractContextManager):
+        def __init__(self, null=False, non_blocking=False, ptds=False):
+            assert non_blocking
+
+        def __exit__(self, *error):
+            log.append("leave stream")
+
+        def begin_capture(self, mode=None):
+            log.append(f"begin {mode}")
+
+        def end_capture(self):
+            log.append("end")
+            return SimpleNamespace(launch=lambda stream=None: log.append(f"launch on {stream}"))
+
+    @contextlib.contextmanager
+    def using_allocator(allocator=None):
+        log.append(allocator)
+        yield
+
+    cuda = SimpleNamespace(
+        Stream=Stream,
+        MemoryPool=lambda: SimpleNamespace(malloc="own pool"),
+        using_allocator=using_allocator,
+        get_current_stream=lambda: "current",
+        runtime=SimpleNamespace(getDevice=lambda: 0, streamCaptureModeRelaxed="relaxed"),
+    )
+    monkeypatch.setattr(gpu, "load", lambda: SimpleNamespace(cuda=cuda))
+    gpu.capture(0, lambda: log.append("kernel"))()
+    assert log == [
+        "own pool",
+        "begin relaxed",
+        "kernel",
+        "end",
+        "leave stream",
+        "launch on current",
+    ]
+    log.clear()
+    with pytest.raises(ZeroDivisionError):
+        gpu.capture(0, lambda: 1 / 0)
+    assert log[-2:] == ["end", "leave stream"]

@@ -13,12 +13,16 @@ from pullback.core.interpreter import NO_PARAMS, as_tuple, top
 from pullback.core.kernel import Kernel
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor
+from pullback.devices import CPU
 from pullback.graph.body import Body, Node
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.reduce import sum_op
+from pullback_kernels.runtime.arrays import overlap
 
 # With fewer terms in each sum, a separate reduction is as quick.
 LEAST_TERMS = 256
+# In elements. A smaller product is still in the cache when the next kernel starts.
+LEAST_PRODUCT = 1 << 19
 NAMES_SHOWN = 6
 
 
@@ -62,3 +66,65 @@ class ChainAndSum(Op):
         )
         cpu._replayable = cuda._replayable = True
         super().__init__(name, lambda *_: specs, cpu=cpu, cuda=cuda, composition=apart)
+
+
+def can_start_a_chain(node: Node) -> bool:
+    """Whether it is a product whose kernel takes an epilogue."""
+    assert isinstance(node.op, Op)
+    out = node.outputs[0]
+    return (
+        node.op.name in ("matmul", "conv2d", "conv2d_input_bp")
+        and node.op._trusted
+        and out.device is CPU
+        and out.spec.size >= LEAST_PRODUCT
+        and out.spec.dtype in (dtypes.float32, dtypes.float64)
+        and all(value.spec.size for value in (*node.inputs, out))
+    )
+
+
+class ProductAndChain(Op):
+    """The product `start`, then an elementwise body whose first input is its result.
+
+    The inputs are the product's and then the body's others. The outputs are the body's and then
+    the product, which is filled only if it is `needed`.
+    """
+
+    _trusted = True
+
+    def __init__(self, start: Node, body: Body, needed: bool) -> None:
+        assert isinstance(start.op, Op)
+        name, product, self.factors = fused_name([start, *body.nodes]), start.op, len(start.inputs)
+        chain = Elementwise(name, body.replay)
+        formula = chain.formula([value.spec for value in body.inputs], NO_PARAMS)
+        specs = tuple(value.spec for value in (*body.outputs, *start.outputs))
+        factors, count = self.factors, len(specs)
+        multiply = product.kernels["cpu"]._bind(
+            [value.spec for value in start.inputs], start.params
+        )
+
+        def apart(*inputs: Tensor) -> Any:
+            result = product(*inputs[:factors], **start.params)
+            return *as_tuple(top().apply(chain, [result, *inputs[factors:]], NO_PARAMS)), result
+
+        def launch(*arrays: Any) -> None:
+            from pullback_kernels.elementwise.cpu_epilogue import Epilogue
+            from pullback_kernels.elementwise.cpu_fill import contiguous
+
+            assert multiply is not None
+            given, others, (*outputs, result) = (
+                arrays[:factors],
+                arrays[factors:-count],
+                arrays[-count:],
+            )
+            # Passing through an output's memory saves writing a second array.
+            for y in () if needed else outputs:
+                if y.dtype == result.dtype and not any(overlap(y, x) for x in others):
+                    result = y
+            given = given if product.kernels["cpu"].strided else tuple(map(contiguous, given))
+            multiply(
+                *given, result, **start.params, then=Epilogue(formula, result, *others, *outputs)
+            )
+
+        kernel = Kernel(launch, strided=True)
+        kernel._replayable = True
+        super().__init__(name, lambda *_: specs, cpu=kernel, composition=apart)

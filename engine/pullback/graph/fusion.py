@@ -1,4 +1,4 @@
-"""Joins elementwise ops of one shape, and a sum that follows them, into single kernels.
+"""Joins elementwise ops of one shape, with a product before or a sum after, into one kernel.
 
 One pass in program order. A group stays open until something outside it reads one of its values,
 and runs just before that reader. So no group can depend on itself, and only a sum moves earlier.
@@ -14,7 +14,13 @@ from pullback.core import settings
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor
 from pullback.graph.body import Body, Node, Value
-from pullback.graph.fused_ops import ChainAndSum, can_end_a_chain, fused_name
+from pullback.graph.fused_ops import (
+    ChainAndSum,
+    ProductAndChain,
+    can_end_a_chain,
+    can_start_a_chain,
+    fused_name,
+)
 from pullback.ops.elementwise import Elementwise
 
 # Beyond these, a kernel runs out of registers and of streams that the hardware can prefetch.
@@ -24,7 +30,9 @@ MOST_INPUTS = 24
 
 class _Group:
     def __init__(self, node: Node, steps: int, constants: Any) -> None:
+        # If there is a `product`, it is among the nodes, and needs nothing from the others.
         self.nodes, self.steps = [node], steps
+        self.product = None if isinstance(node.op, Elementwise) else node
         self.inputs = {value for value in node.inputs if not _is_number(value, constants)}
 
     def fits(self, other: _Group) -> bool:
@@ -32,6 +40,7 @@ class _Group:
         return (
             mine.outputs[0].spec.shape == theirs.outputs[0].spec.shape
             and mine.outputs[0].device is theirs.outputs[0].device
+            and not (self.product and other.product)
             and mine.settings == theirs.settings
             and self.steps + other.steps <= MOST_STEPS
             and len(self.inputs | other.inputs) <= MOST_INPUTS
@@ -40,6 +49,7 @@ class _Group:
     def absorb(self, earlier: _Group) -> None:
         self.nodes[:0] = earlier.nodes
         self.steps += earlier.steps
+        self.product = self.product or earlier.product
         self.inputs |= earlier.inputs
         self.inputs.difference_update(value for node in earlier.nodes for value in node.outputs)
 
@@ -58,13 +68,18 @@ def fused(body: Body) -> Body:
             del open_groups[value]
         end = next((sums[value] for value in reversed(values) if value in sums), None)
         taken.add(end)
-        nodes.append(_kernel(group.nodes, end, uses, body.constants))
+        chain, start = [node for node in group.nodes if node is not group.product], group.product
+        if start and (end or not chain):
+            nodes.append(start)
+            start = None
+        if chain or end:
+            nodes.append(_kernel(start, chain, end, uses, body.constants))
 
     for node in body.nodes:
         steps = _fusable_steps(node)
         group = None if steps is None else _Group(node, steps, body.constants)
         for producer in dict.fromkeys(open_groups[v] for v in node.inputs if v in open_groups):
-            if group and group.fits(producer):
+            if group and group.product is not node and group.fits(producer):
                 group.absorb(producer)
             else:
                 close(producer)
@@ -85,7 +100,7 @@ def _fusable_steps(node: Node) -> int | None:
     """An op with no generated kernel stays alone, or it would take its neighbours' away."""
     device = node.outputs[0].device
     if not isinstance(node.op, Elementwise):
-        return None
+        return 0 if can_start_a_chain(node) and _has_kernels(node) else None
     formula = node.op.formula([value.spec for value in node.inputs], node.params)
     if device is not None and _has_kernels(node):
         generator = importlib.import_module(f"pullback_kernels.elementwise.{device.kind}")
@@ -100,10 +115,14 @@ def _has_kernels(node: Node) -> bool:
 
 
 def _kernel(
-    nodes: list[Node], end: Node | None, uses: Counter[Value], constants: dict[Value, Tensor]
+    start: Node | None,
+    nodes: list[Node],
+    end: Node | None,
+    uses: Counter[Value],
+    constants: dict[Value, Tensor],
 ) -> Node:
-    if len(nodes) == 1 and end is None:
-        return nodes[0]
+    if len(nodes) + bool(start) + bool(end) == 1:
+        return end or nodes[0]
     summed = end.inputs if end else ()
     inside = Counter([*(value for node in nodes for value in node.inputs), *summed])
     made = dict.fromkeys(value for node in nodes for value in node.outputs)
@@ -112,8 +131,14 @@ def _kernel(
     inputs = [value for value in outside if value not in numbers]
     outputs = [value for value in made if uses[value] > inside[value]]
     plain = [Node(node.op, node.inputs, node.outputs, node.params, {}) for node in nodes]
+    if start is not None:
+        (product,) = start.outputs
+        inputs.remove(product)
+        part = Body([product, *inputs], numbers, plain, outputs)
+        op: Op = ProductAndChain(start, part, uses[product] > inside[product])
+        return Node(op, (*start.inputs, *inputs), (*outputs, product), {}, start.settings)
     part = Body(inputs, numbers, plain, [*outputs, *summed])
     if end is None:
-        op: Op = Elementwise(fused_name(nodes), part.replay)
+        op = Elementwise(fused_name(nodes), part.replay)
         return Node(op, tuple(inputs), tuple(outputs), {}, nodes[0].settings)
     return Node(ChainAndSum(part, end), tuple(inputs), (*outputs, *end.outputs), {}, end.settings)

@@ -15,7 +15,7 @@ from collections.abc import Collection, Mapping, Sequence
 from pullback.core.eager import Plan
 from pullback.devices import Device
 from pullback.graph.body import Body, Node, Value
-from pullback.graph.fused_ops import ChainAndSum
+from pullback.graph.fused_ops import ChainAndSum, ProductAndChain
 from pullback.graph.simplify import VIEWS
 from pullback.ops.elementwise import Elementwise
 
@@ -128,6 +128,8 @@ def _may_overwrite(node: Node, new: Value, old: Value, roots: Mapping[Value, Val
     views = [value for value in node.inputs if roots[value] is old]
     if not views or any(value is not old for value in views) or old.spec is not new.spec:
         return False
+    if isinstance(node.op, ProductAndChain):
+        return new is not node.outputs[-1] and old not in node.inputs[: node.op.factors]
     pairs = zip(node.outputs, node.replaces, strict=False)
     return isinstance(node.op, Elementwise | ChainAndSum) or any(
         pair == (new, old) for pair in pairs

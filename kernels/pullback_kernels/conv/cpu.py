@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback_kernels.conv import cpu_depthwise
+from pullback_kernels.elementwise.cpu_epilogue import Epilogue
 from pullback_kernels.matmul.contraction import (
     Axis,
     Piece,
@@ -30,23 +31,32 @@ Array = NDArray[Any]
 Shape = tuple[int, ...]
 
 
-def conv2d(x: Array, w: Array, *rest: Array, window: Window, groups: int) -> None:
+def conv2d(
+    x: Array, w: Array, *rest: Array, window: Window, groups: int, then: Epilogue | None = None
+) -> None:
     *bias, y = rest
     conv = _Convolution(x.dtype, x.shape, w.shape, y.shape, window, groups)
     if conv.is_depthwise():
-        cpu_depthwise.slide(conv.output_table(), x, w, bias[0] if bias else None, y)
+        cpu_depthwise.slide(conv.output_table(), x, w, bias[0] if bias else None, y, then)
     else:
-        contract(conv.forward(), x, w, bias[0] if bias else None, y)
+        contract(conv.forward(), x, w, bias[0] if bias else None, y, then)
 
 
 def conv2d_input_bp(
-    dy: Array, w: Array, dx: Array, *, window: Window, groups: int, image: Pair
+    dy: Array,
+    w: Array,
+    dx: Array,
+    *,
+    window: Window,
+    groups: int,
+    image: Pair,
+    then: Epilogue | None = None,
 ) -> None:
     conv = _Convolution(dx.dtype, dx.shape, w.shape, dy.shape, window, groups)
     if conv.is_depthwise():
-        cpu_depthwise.slide(conv.input_table(), dy, w, None, dx)
+        cpu_depthwise.slide(conv.input_table(), dy, w, None, dx, then)
     else:
-        contract(conv.input_gradient(), dy, w, None, dx)
+        contract(conv.input_gradient(), dy, w, None, dx, then)
 
 
 def conv2d_filter_bp(x: Array, dy: Array, dw: Array, *, window: Window, groups: int) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback_kernels.elementwise.cpu_epilogue import Epilogue
 from pullback_kernels.elementwise.cpu_fill import zeros
 from pullback_kernels.matmul.contraction import Piece
 from pullback_kernels.reduce import cpu as reduce
@@ -44,11 +45,15 @@ def table(pieces: Iterable[Piece]) -> Table:
     return np.array(rows, np.int64)
 
 
-def slide(pieces: Table, source: Array, w: Array, bias: Array | None, target: Array) -> None:
+def slide(
+    pieces: Table, source: Array, w: Array, bias: Array | None, target: Array, then: Epilogue | None
+) -> None:
     """The convolution, or with the pieces of the input's gradient, that gradient."""
     bias = zeros(w.shape[3:], w.dtype) if bias is None else bias
     sizes = _Sizes(len(pieces), w.shape[3], _task_count(target, w), 0)
     _kernel(False, host.lanes(w.itemsize))(sizes.tasks, sizes, pieces, source, w, target, bias)
+    if then:
+        then.run_alone()
 
 
 def filter_gradient(pieces: Table, x: Array, dy: Array, dw: Array) -> None:

@@ -55,9 +55,12 @@ class Launch(NamedTuple):
     pack: Any
     geometry: bytes
 
-    def start(self, arrays: Sequence[Any]) -> None:
+    def arguments(self, arrays: Sequence[Any]) -> bytes:
         words = [address(x) if type(x) is np.ndarray else x.tobytes() for x in arrays]
-        pool.run(self.function, self.tasks, self.pack(*words) + self.geometry, arrays)
+        return self.pack(*words) + self.geometry
+
+    def start(self, arrays: Sequence[Any]) -> None:
+        pool.run(self.function, self.tasks, self.arguments(arrays), arrays)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -79,8 +82,9 @@ def prepare(
 
 
 def module(formula: Formula, layout: Layout, loop: type[Loop]) -> Any:
-    def body(task: Any, _scratch: Any, words: Any) -> None:
-        loop(formula, layout, pointer_to(Value(words, INT64), INT64)).emit(Value(task, INT64))
+    def body(task: Any, second: Any, words: Any) -> None:
+        made = loop(formula, layout, pointer_to(Value(words, INT64), INT64))
+        made.emit(Value(task, INT64), Value(second, INT64))
 
     return native.function([simd.I64] * 3, body)
 
@@ -124,14 +128,16 @@ class Loop:
         still = {i: self.arrays[i][0] for i in range(len(self.access)) if i not in self.strides}
         self.hoisted = evaluate(formula, still)
 
-    def emit(self, task: Value) -> None:
-        position = Local(task * self.chunk)
-        end = simd.minimum(position.value + self.chunk, self.size)
-        index, rest = [], position.value
-        for size in reversed(self.shape):
+    def emit(self, task: Value, scratch: Value) -> None:
+        start = task * self.chunk
+        self.span(task, start, simd.minimum(start + self.chunk, self.size))
+
+    def span(self, task: Value, start: Value, end: Value) -> None:
+        position, index, rest = Local(start), [], start
+        for size in reversed(self.shape[1:]):
             index.append(Local(rest % size))
             rest = rest // size
-        index.reverse()
+        index = [Local(rest), *reversed(index)]
 
         with simd.repeat(lambda: position.value < end):
             length = simd.minimum(self.shape[-1] - index[-1].value, end - position.value)

@@ -42,10 +42,10 @@ class _Summing(cpu.Loop):
         strides = self.strides.get(self.place, [0] * len(self.shape))
         self.count = 1 + sum((size - 1) * s for size, s in zip(self.shape, strides, strict=True))
 
-    def emit(self, task: Value) -> None:
+    def emit(self, task: Value, scratch: Value) -> None:
         for i in simd.loop(0, self.count):
             self.partials[task * self.count + i] = 0
-        super().emit(task)
+        super().emit(task, scratch)
 
     def row(self, task: Value, offsets: dict[int, Any], position: Value, length: Value) -> None:
         sums = self.partials + (task * self.count + offsets.get(self.place, 0))

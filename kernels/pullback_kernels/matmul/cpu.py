@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback_kernels.elementwise.cpu_epilogue import Epilogue
 from pullback_kernels.elementwise.cpu_fill import contiguous
 from pullback_kernels.matmul import contraction
 from pullback_kernels.matmul.contraction import Axis, Piece, Plan, Problem
@@ -15,11 +16,13 @@ from pullback_kernels.matmul.cpu_contract import contract
 Layout = tuple[tuple[int, ...], tuple[int, ...]]
 
 
-def matmul(a: NDArray[Any], b: NDArray[Any], *rest: NDArray[Any]) -> None:
+def matmul(
+    a: NDArray[Any], b: NDArray[Any], *rest: NDArray[Any], then: Epilogue | None = None
+) -> None:
     *bias, out = rest
     layouts = (a.shape, a.strides), (b.shape, b.strides)
     plan = _plan(out.dtype, *layouts, out.shape, bool(bias))
-    contract(plan, a, b, contiguous(bias[0]) if bias else None, out)
+    contract(plan, a, b, contiguous(bias[0]) if bias else None, out, then)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,12 +10,13 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from pullback_kernels.elementwise.cpu_epilogue import Epilogue
 from pullback_kernels.matmul.contraction import MOST_DEPTH, MOST_ROWS, Job, Plan
 from pullback_kernels.reduce import cpu as reduce
 from pullback_kernels.runtime.cpu import host, memory, simd
 from pullback_kernels.runtime.cpu.jit import helper
 from pullback_kernels.runtime.cpu.kernel import specialized
-from pullback_kernels.runtime.cpu.pointers import address_of, gather, load, recast, store
+from pullback_kernels.runtime.cpu.pointers import address_of, gather, load, prefetch, recast, store
 from pullback_kernels.runtime.cpu.pool import call_address
 
 ROW_AXES = len(Job._fields)
@@ -25,16 +26,36 @@ DEPTH_TABLE = MOST_DEPTH + 32
 
 
 def contract(
-    plan: Plan, a: NDArray[Any], b: NDArray[Any], bias: NDArray[Any] | None, c: NDArray[Any]
+    plan: Plan,
+    a: NDArray[Any],
+    b: NDArray[Any],
+    bias: NDArray[Any] | None,
+    c: NDArray[Any],
+    then: Epilogue | None = None,
 ) -> None:
     out = c if plan.partials == 1 else memory.empty((plan.partials, c.size), c.dtype)
+    inside = then is not None and plan.partials == 1 and len(plan.jobs) == len(plan.starts) - 1
     _contract(host.lanes(c.itemsize))(
         len(plan.starts) - 1,
         *(plan.jobs, plan.starts, plan.batches, plan.column_stride),
         *(a, b, 0 if bias is None else memory.address(bias), c.itemsize, out),
+        *(then.native() if then and inside else (0, plan.starts)),
     )
     if out is not c:
         reduce.sum(out, c, axes=(0,), keepdims=False)
+    if then and not inside:
+        then.run_alone()
+
+
+@helper
+def _finish(epilogue: int, words: Any, start: int, offsets: Any, rows: int, columns: int) -> None:
+    """Runs the epilogue on these rows of C, with one call for each run of adjoining rows."""
+    first = offsets[0]
+    for row in range(rows):
+        end = offsets[row] + columns
+        if row + 1 == rows or offsets[row + 1] != end:
+            call_address(epilogue, start + first, start + end, words)
+            first = offsets[row + 1]
 
 
 @helper
@@ -97,6 +118,8 @@ def _contract(lanes: int) -> Callable[..., None]:
         bias: int,
         itemsize: int,
         c: Any,
+        epilogue: int,
+        words: Any,
     ) -> None:
         a_rows = recast(scratch, jobs)
         c_rows = a_rows + MOST_ROWS
@@ -115,6 +138,7 @@ def _contract(lanes: int) -> Callable[..., None]:
             )  # fmt: skip
             rows, width = job.end_row - job.first_row, job.tile_columns
             _list_offsets(w + ROW_AXES, job.first_row, rows, a_rows, c_rows)
+            streams = rows if w[DEPTH_AXES + 7] == 1 else 0  # rows that lie along the depth
             first = job.first_depth
             while True:  # at least once, since an empty sum is still written
                 depth = min(job.depth_block, job.end_depth - first)
@@ -132,6 +156,11 @@ def _contract(lanes: int) -> Callable[..., None]:
                             pack(source, b_depths, depth, stride, job.columns - j, width, panel)
                     for i in range(0, rows, job.tile_rows):
                         tile = job.tile if i + job.tile_rows <= rows else job.last_tile
+                        # The hardware cannot foresee where the next tile's rows begin and end.
+                        for row in range(i + job.tile_rows, min(i + 2 * job.tile_rows, streams)):
+                            for line in range(0, 2 * lanes, lanes):
+                                prefetch(left + a_rows[row] + a_depths[0] + line, 2)
+                                prefetch(left + (a_rows[row] + a_depths[depth - 1] - line), 2)
                         for j in range(0, job.columns, width):
                             panel, step = panels + j * depth, width
                             if job.unpacked_step:
@@ -145,6 +174,10 @@ def _contract(lanes: int) -> Callable[..., None]:
                                 tile, left, a_rows + i, a_depths, depth, panel, step,
                                 out + j, c_rows + i, job.columns - j, start, start_rows,
                             )  # fmt: skip
+                        if epilogue and first + depth == job.end_depth:
+                            place = job.c + shifts[2] + job.first_column
+                            height = min(job.tile_rows, rows - i)
+                            _finish(epilogue, words, place, c_rows + i, height, job.columns)
                 first += job.depth_block
                 if first >= job.end_depth:
                     break
