@@ -7,6 +7,7 @@ Tensor([2., 4.], dtype=float32)
 
 import importlib as _importlib
 import typing as _typing
+from math import e, inf, nan, pi
 
 from pullback.autodiff.checkpoint import checkpoint
 from pullback.autodiff.custom import custom_gradient
@@ -15,6 +16,7 @@ from pullback.autodiff.jacobian import hessian, jacobian
 from pullback.autodiff.reverse import grad, stop_gradient, value_and_grad, vjp
 from pullback.autodiff.tape import Tape
 from pullback.autodiff.vmap import vmap
+from pullback.core import dtypes as _dtypes
 from pullback.core import eager as _eager  # noqa: F401 (it puts itself at the bottom of the stack)
 from pullback.core.dtypes import bool_ as bool
 from pullback.core.dtypes import (
@@ -55,22 +57,35 @@ from pullback.ops.arithmetic import (
     astype,
     conj,
     divide,
-    floor,
     imag,
     maximum,
     minimum,
     multiply,
     negative,
+    positive,
     real,
+    reciprocal,
     sign,
     square,
     strong_multiply,
     subtract,
     where,
 )
+from pullback.ops.arrange import (
+    broadcast_arrays,
+    broadcast_shapes,
+    linspace,
+    meshgrid,
+    repeat,
+    roll,
+    tile,
+    unstack,
+)
 from pullback.ops.creation import (
     arange,
     asarray,
+    empty,
+    empty_like,
     full,
     full_like,
     ones,
@@ -79,24 +94,73 @@ from pullback.ops.creation import (
     zeros_like,
 )
 from pullback.ops.cumulative import cumulative_prod, cumulative_sum, prod
+from pullback.ops.einsum import einsum, tensordot, vecdot
 from pullback.ops.elementwise import elementwise
-from pullback.ops.exponential import cos, erf, erfc, exp, expm1, log, log1p, pow, sin, sqrt, tanh
+from pullback.ops.exchange import from_dlpack
+from pullback.ops.exponential import (
+    cos,
+    erf,
+    erfc,
+    exp,
+    expm1,
+    log,
+    log1p,
+    log2,
+    log10,
+    logaddexp,
+    pow,
+    sin,
+    sqrt,
+    tanh,
+)
 from pullback.ops.gather import take, take_along_axis
+from pullback.ops.inspection import NamespaceInfo as _NamespaceInfo
+from pullback.ops.inspection import can_cast, finfo, iinfo, isdtype, result_type
 from pullback.ops.logic import (
     bitwise_and,
     bitwise_invert,
+    bitwise_left_shift,
     bitwise_or,
+    bitwise_right_shift,
     bitwise_xor,
     equal,
     greater,
     greater_equal,
+    isfinite,
+    isinf,
     isnan,
     less,
     less_equal,
+    logical_and,
+    logical_not,
+    logical_or,
+    logical_xor,
     not_equal,
+    signbit,
 )
+from pullback.ops.logsumexp import logsumexp
 from pullback.ops.matmul import matmul
+from pullback.ops.pad import pad
 from pullback.ops.reduce import argmax, argmin, max, mean, min, sum
+from pullback.ops.rounding import (
+    ceil,
+    clip,
+    copysign,
+    floor,
+    floor_divide,
+    nextafter,
+    remainder,
+    round,
+    trunc,
+)
+from pullback.ops.sets import (
+    isin,
+    nonzero,
+    unique_all,
+    unique_counts,
+    unique_inverse,
+    unique_values,
+)
 from pullback.ops.shape import (
     broadcast_to,
     concat,
@@ -110,7 +174,21 @@ from pullback.ops.shape import (
     stack,
 )
 from pullback.ops.sorting import argsort, searchsorted, sort
+from pullback.ops.statistics import all, any, count_nonzero, diff, std, var
 from pullback.ops.triangles import eye, tril, triu
+from pullback.ops.trigonometry import (
+    acos,
+    acosh,
+    asin,
+    asinh,
+    atan,
+    atan2,
+    atanh,
+    cosh,
+    hypot,
+    sinh,
+    tan,
+)
 
 __all__ = [
     "AxisError",
@@ -129,34 +207,58 @@ __all__ = [
     "Tensor",
     "Variable",
     "abs",
+    "acos",
+    "acosh",
     "add",
+    "all",
+    "any",
     "arange",
     "argmax",
     "argmin",
     "argsort",
     "asarray",
+    "asin",
+    "asinh",
     "astype",
+    "atan",
+    "atan2",
+    "atanh",
     "bitwise_and",
     "bitwise_invert",
+    "bitwise_left_shift",
     "bitwise_or",
+    "bitwise_right_shift",
     "bitwise_xor",
     "bool",
+    "broadcast_arrays",
+    "broadcast_shapes",
     "broadcast_to",
+    "can_cast",
+    "ceil",
     "check_gradients",
     "check_op",
     "checkpoint",
+    "clip",
     "complex64",
     "complex128",
     "concat",
     "conj",
+    "copysign",
     "cos",
+    "cosh",
+    "count_nonzero",
     "cumulative_prod",
     "cumulative_sum",
     "custom_gradient",
     "debug_nans",
     "device",
+    "diff",
     "divide",
+    "e",
+    "einsum",
     "elementwise",
+    "empty",
+    "empty_like",
     "equal",
     "erf",
     "erfc",
@@ -164,11 +266,15 @@ __all__ = [
     "expand_dims",
     "expm1",
     "eye",
+    "fft",
+    "finfo",
     "flip",
     "float16",
     "float32",
     "float64",
     "floor",
+    "floor_divide",
+    "from_dlpack",
     "full",
     "full_like",
     "grad",
@@ -176,61 +282,106 @@ __all__ = [
     "greater",
     "greater_equal",
     "hessian",
+    "hypot",
+    "iinfo",
     "imag",
+    "inf",
     "int8",
     "int16",
     "int32",
     "int64",
+    "isdtype",
+    "isfinite",
+    "isin",
+    "isinf",
     "isnan",
     "jacobian",
     "jvp",
     "kernels",
     "less",
     "less_equal",
+    "linalg",
+    "linspace",
     "log",
     "log1p",
+    "log2",
+    "log10",
+    "logaddexp",
+    "logical_and",
+    "logical_not",
+    "logical_or",
+    "logical_xor",
+    "logsumexp",
     "matmul",
     "matrix_transpose",
     "max",
     "maximum",
     "mean",
+    "meshgrid",
     "min",
     "minimum",
     "moveaxis",
     "multiply",
+    "nan",
     "negative",
+    "newaxis",
+    "nextafter",
     "nn",
+    "nonzero",
     "not_equal",
     "ones",
     "ones_like",
     "optim",
+    "pad",
     "permute_dims",
+    "pi",
+    "positive",
     "pow",
     "prod",
     "real",
+    "reciprocal",
+    "remainder",
+    "repeat",
     "reshape",
+    "result_type",
+    "roll",
+    "round",
     "searchsorted",
     "sign",
+    "signbit",
     "sin",
+    "sinh",
     "sort",
     "sqrt",
     "square",
     "squeeze",
     "stack",
+    "std",
     "stop_gradient",
     "strong_multiply",
     "subtract",
     "sum",
     "take",
     "take_along_axis",
+    "tan",
     "tanh",
+    "tensordot",
+    "tile",
     "tril",
     "triu",
+    "trunc",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
+    "unique_all",
+    "unique_counts",
+    "unique_inverse",
+    "unique_values",
+    "unstack",
     "value_and_grad",
+    "var",
+    "vecdot",
     "vjp",
     "vmap",
     "where",
@@ -238,6 +389,10 @@ __all__ = [
     "zeros_like",
 ]
 
+
+__array_api_version__ = "2025.12"
+__array_namespace_info__ = _NamespaceInfo
+newaxis = None
 
 __version__ = "0.1.0"
 
@@ -261,14 +416,18 @@ _LAZY = {
 }
 
 if _typing.TYPE_CHECKING:
-    from pullback import nn, optim
+    from pullback import fft, linalg, nn, optim
     from pullback.testing.gradients import check_gradients, gradient_error
     from pullback.testing.nans import debug_nans
     from pullback.testing.op_checks import check_op
     from pullback_kernels.runtime.cuda import CudaKernel
+
+    bfloat16: _dtypes.Dtype
 else:
 
     def __getattr__(name):
+        if name == "bfloat16":
+            return _dtypes.load_bfloat16()
         if name not in _LAZY:
             raise AttributeError(f"module 'pullback' has no attribute {name!r}")
         module = _importlib.import_module(_LAZY[name])

@@ -281,7 +281,11 @@ def _host_array(name: str, obj: Any) -> NDArray[Any]:
 
 
 def _checked_dtype(name: str, obj: Any, array: Any) -> Dtype:
-    if array.dtype in KINDS or array.dtype.newbyteorder("=") in KINDS:
+    if (
+        array.dtype in KINDS
+        or array.dtype.newbyteorder("=") in KINDS
+        or array.dtype.name == "bfloat16"
+    ):
         return dtypes.as_dtype(array.dtype)
     given = f"{type(obj).__name__} {reprlib.repr(obj)}"
     if hasattr(obj, "dtype"):

@@ -34,8 +34,31 @@ def as_dtype(dtype: Any) -> Dtype:
         if dtype is not None:
             return _CANONICAL[np.dtype(dtype).newbyteorder("=")]
     except (TypeError, ValueError, KeyError):
-        pass
+        if "bfloat16" in (str(dtype), getattr(dtype, "__name__", None)):
+            return load_bfloat16()
     raise DtypeError(f"{dtype!r} is not a dtype of tensors: use {', '.join(map(str, KINDS))}")
+
+
+@functools.cache
+def load_bfloat16() -> Dtype:
+    """It comes from ml_dtypes, which is imported only for those who use it."""
+    import ml_dtypes
+
+    dtype = np.dtype(ml_dtypes.bfloat16)
+    KINDS[dtype], _CANONICAL[dtype] = "f", dtype
+    return dtype
+
+
+def is_half(dtype: Dtype) -> bool:
+    return dtype.itemsize == 2 and KINDS[dtype] == "f"
+
+
+def float_limits(dtype: Dtype) -> Any:
+    if dtype.name != "bfloat16":
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
 
 
 def is_inexact(dtype: Dtype) -> bool:
@@ -58,6 +81,8 @@ def promote(a: Dtype, b: Dtype) -> Dtype:
     """As in NumPy, except that an integer never widens a float."""
     if is_inexact(a) != is_inexact(b):
         return as_dtype(a if is_inexact(a) else b)
+    if a != b and is_half(a) and is_half(b):
+        return float32
     result = as_dtype(np.promote_types(a, b))
     if is_inexact(result) and not is_inexact(a):
         raise DtypeError(f"no integer dtype holds both {a} and {b}: convert one with astype")

@@ -68,6 +68,32 @@ class Operand:
     mean: ClassVar[Method]
     max: ClassVar[Method]
     min: ClassVar[Method]
+    __floordiv__: ClassVar[Method]
+    __mod__: ClassVar[Method]
+    __lshift__: ClassVar[Method]
+    __rshift__: ClassVar[Method]
+    prod: ClassVar[Method]
+    argmax: ClassVar[Method]
+    argmin: ClassVar[Method]
+    all: ClassVar[Method]
+    any: ClassVar[Method]
+    std: ClassVar[Method]
+    var: ClassVar[Method]
+    cumsum: ClassVar[Method]
+    cumprod: ClassVar[Method]
+    ravel: ClassVar[Method]
+    flatten: ClassVar[Method]
+    squeeze: ClassVar[Method]
+    swapaxes: ClassVar[Method]
+    copy: ClassVar[Method]
+    clip: ClassVar[Method]
+    round: ClassVar[Method]
+    dot: ClassVar[Method]
+    take: ClassVar[Method]
+    argsort: ClassVar[Method]
+    conj: ClassVar[Method]
+    real: Tensor
+    imag: Tensor
     T: Tensor
     mT: Tensor
     # For modules that the ones defining these ops import.

@@ -40,7 +40,14 @@ abs = unary(
     kinds=NUMBERS,
     result=dtypes.real_part,
 )
-floor = unary("floor", "The largest whole number that is not above x.", 0, kinds="f")
+reciprocal = unary(
+    "reciprocal", "1 / x", lambda out: -out * out, formula=lambda x: 1 / x, domain=POSITIVE
+)
+
+
+def positive(x: Any, /) -> Tensor:
+    """+x"""
+    return convert.tensor("positive", x)._alias()
 
 
 def _share(mine: Tensor, other: Tensor, loses: Tensor) -> Tensor:

@@ -71,6 +71,16 @@ def ones(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> T
     return full(shape, 1.0, dtype=dtype, device=device)
 
 
+def empty(shape: ShapeLike, dtype: Any = None, *, device: DeviceLike = None) -> Tensor:
+    """Zeros, since a tensor always has a value."""
+    return zeros(shape, dtype, device=device)
+
+
+def empty_like(x: Any, /, *, dtype: Any = None, device: DeviceLike = None) -> Tensor:
+    """The same as `zeros_like`."""
+    return zeros_like(x, dtype=dtype, device=device)
+
+
 def full_like(
     x: Any, /, fill_value: Any, *, dtype: Any = None, device: DeviceLike = None
 ) -> Tensor:

@@ -49,7 +49,7 @@ def unary(
             (x,) = convert.promoted(name, x, inexact=inexact)
         return top().apply(op, (x,), NO_PARAMS)
 
-    return _published(function, name, doc)
+    return published(function, name, doc)
 
 
 def binary(
@@ -80,7 +80,7 @@ def binary(
         inputs = inputs or convert.promoted(name, x1, x2, inexact=inexact, numbers=True)
         return top().apply(op, inputs, NO_PARAMS)
 
-    return _published(function, name, doc)
+    return published(function, name, doc)
 
 
 def _record(
@@ -98,7 +98,7 @@ def _record(
     return builtin(Elementwise(name, formula, slopes, **options))
 
 
-def _published(function: Any, name: str, doc: str) -> Any:
+def published(function: Any, name: str, doc: str) -> Any:
     function.__name__ = function.__qualname__ = name
     function.__doc__, function.__module__ = doc, "pullback"
     return function

@@ -5,7 +5,7 @@ from typing import Any
 
 from pullback.core import convert
 from pullback.core.tensor import Tensor
-from pullback.ops.arithmetic import square, strong_multiply
+from pullback.ops.arithmetic import square, strong_multiply, where
 from pullback.ops.define import POSITIVE, Unary, binary, unary
 
 exp = unary("exp", "e to the power of x.", lambda out: out)
@@ -16,6 +16,22 @@ sqrt = unary("sqrt", "The square root.", lambda out: 0.5 / out, domain=POSITIVE)
 sin = unary("sin", "The sine of x, in radians.", lambda x: cos(x))
 cos: Unary = unary("cos", "The cosine of x, in radians.", lambda x: -sin(x))
 tanh = unary("tanh", "The hyperbolic tangent.", lambda out: 1 - out * out)
+log2 = unary("log2", "The logarithm to base 2.", lambda x: 1 / math.log(2) / x, domain=POSITIVE)
+log10 = unary("log10", "The logarithm to base 10.", lambda x: 1 / math.log(10) / x, domain=POSITIVE)
+
+
+def _weight(mine: Tensor, other: Tensor) -> Tensor:
+    gap = where((mine == other) & (abs(mine) == math.inf), 0, other - mine)
+    # Two branches, so that neither overflows at any order.
+    return where(gap > 0, exp(-gap) / (1 + exp(-gap)), 1 / (1 + exp(gap)))
+
+
+logaddexp = binary(
+    "logaddexp",
+    "log(exp(x1) + exp(x2)), without overflow.",
+    (lambda x1, x2: _weight(x1, x2), lambda x1, x2: _weight(x2, x1)),
+    kinds="f",
+)
 
 _ERF_SLOPE = 2 / math.sqrt(math.pi)
 erf = unary(

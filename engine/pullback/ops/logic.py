@@ -2,8 +2,10 @@
 
 from typing import Any
 
+from pullback.core import convert
 from pullback.core.dtypes import Dtype, bool_
-from pullback.ops.define import binary, unary
+from pullback.core.tensor import Tensor
+from pullback.ops.define import POSITIVE, binary, unary
 
 
 def _to_bool(dtype: Dtype) -> Dtype:
@@ -19,8 +21,43 @@ less_equal = binary("less_equal", "x1 <= x2", None, **_ORDERED)
 greater = binary("greater", "x1 > x2", None, **_ORDERED)
 greater_equal = binary("greater_equal", "x1 >= x2", None, **_ORDERED)
 isnan = unary("isnan", "Whether x is NaN.", None, result=_to_bool)
+isinf = unary("isinf", "Whether x, or either part of it, is infinite.", None, result=_to_bool)
+isfinite = unary("isfinite", "Whether x is neither infinite nor NaN.", None, result=_to_bool)
+signbit = unary(
+    "signbit", "Whether x has a minus sign, as -0 does.", None, kinds="f", result=_to_bool
+)
 
 bitwise_and = binary("bitwise_and", "x1 & x2", None, kinds="biu")
 bitwise_or = binary("bitwise_or", "x1 | x2", None, kinds="biu")
 bitwise_xor = binary("bitwise_xor", "x1 ^ x2", None, kinds="biu")
 bitwise_invert = unary("bitwise_invert", "~x", None, kinds="biu", primitive="invert")
+bitwise_left_shift = binary(
+    "bitwise_left_shift", "x1 << x2", None, kinds="iu", domain=POSITIVE, primitive="left_shift"
+)
+bitwise_right_shift = binary(
+    "bitwise_right_shift", "x1 >> x2", None, kinds="iu", domain=POSITIVE, primitive="right_shift"
+)
+
+
+def _truths(name: str, *xs: Any) -> list[Tensor]:
+    return [x.astype(bool_) for x in convert.operands(name, *xs)]
+
+
+def logical_and(x1: Any, x2: Any, /) -> Tensor:
+    """Whether both are true."""
+    return bitwise_and(*_truths("logical_and", x1, x2))
+
+
+def logical_or(x1: Any, x2: Any, /) -> Tensor:
+    """Whether either is true."""
+    return bitwise_or(*_truths("logical_or", x1, x2))
+
+
+def logical_xor(x1: Any, x2: Any, /) -> Tensor:
+    """Whether exactly one is true."""
+    return bitwise_xor(*_truths("logical_xor", x1, x2))
+
+
+def logical_not(x: Any, /) -> Tensor:
+    """Whether x is false."""
+    return bitwise_invert(*_truths("logical_not", x))

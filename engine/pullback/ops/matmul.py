@@ -15,7 +15,7 @@ from pullback.errors import ShapeError
 from pullback.ops import batching, rules
 from pullback.ops.arithmetic import conj
 from pullback.ops.registry import builtin, tuned
-from pullback.ops.shape import expand_dims, matrix_transpose, reshape
+from pullback.ops.shape import expand_dims, matrix_transpose, moveaxis, reshape
 from pullback_kernels.matmul import reference
 
 # In multiply-adds. Well above this, NumPy's BLAS starts threads that would fight with ours.
@@ -96,6 +96,18 @@ def product_with_bias(name: str, x1: Any, x2: Any, *bias: Any) -> Tensor:
         return reshape(matmul_op(tall, right, *offsets), (*a.shape[:-1], *columns))
     product = matmul_op(a if a.ndim > 1 else expand_dims(a, 0), right, *offsets)
     return product if a.ndim > 1 else reshape(product, (*b.shape[:-2], *columns))
+
+
+def dot(a: Any, b: Any, /) -> Tensor:
+    """NumPy's `dot`: sums over the last axis of `a` and the last but one of `b`."""
+    a, b = convert.promoted("dot", a, b)
+    if not a.ndim or not b.ndim:
+        return a * b
+    if b.ndim <= 2:
+        return product_with_bias("dot", a, b)
+    rest = (*b.shape[:-2], b.shape[-1])
+    wide = reshape(moveaxis(b, -2, 0), (b.shape[-2], math.prod(rest)))
+    return reshape(product_with_bias("dot", a, wide), (*a.shape[:-1], *rest))
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:

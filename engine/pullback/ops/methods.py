@@ -1,13 +1,29 @@
 """Gives tensors and variables their operators and the methods that call ops."""
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 from pullback.core.dtypes import KINDS
 from pullback.core.tensor import Operand, Tensor
 from pullback.errors import DtypeError, ShapeError
-from pullback.ops import arithmetic, creation, exponential, indexing, logic, reduce, shape
-from pullback.ops.matmul import matmul
+from pullback.ops import (
+    arithmetic,
+    creation,
+    cumulative,
+    exchange,
+    exponential,
+    gather,
+    indexing,
+    logic,
+    reduce,
+    rounding,
+    sets,
+    shape,
+    sorting,
+    statistics,
+)
+from pullback.ops.matmul import dot, matmul
 
 Binary = Callable[[Any, Any], Tensor]
 
@@ -16,6 +32,10 @@ ARITHMETIC: dict[str, Binary] = {
     "sub": arithmetic.subtract,
     "mul": arithmetic.multiply,
     "truediv": arithmetic.divide,
+    "floordiv": rounding.floor_divide,
+    "mod": rounding.remainder,
+    "lshift": logic.bitwise_left_shift,
+    "rshift": logic.bitwise_right_shift,
     "pow": exponential.pow,
     "matmul": matmul,
     "and": logic.bitwise_and,
@@ -63,6 +83,29 @@ def _reshape(self: Operand, *sizes: Any) -> Tensor:
     return shape.reshape(self, sizes[0] if len(sizes) == 1 else sizes)
 
 
+def _flattened(self: Operand) -> Tensor:
+    """The elements in a row."""
+    return shape.reshape(self, self.size)
+
+
+def _running(scan: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda self, axis=None, dtype=None: scan(
+        _flattened(self) if axis is None else self, axis=axis, dtype=dtype
+    )
+
+
+def _spread(measure: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda self, axis=None, *, ddof=0, keepdims=False: measure(
+        self, axis, correction=ddof, keepdims=keepdims
+    )
+
+
+def _namespace(self: Operand, /, *, api_version: str | None = None) -> Any:
+    if api_version not in (None, *(f"{year}.12" for year in range(2021, 2026))):
+        raise ValueError(f"__array_namespace__: version {api_version!r} is not 2021.12 to 2025.12")
+    return sys.modules["pullback"]
+
+
 METHODS: dict[str, Any] = {
     **{f"__{name}__": function for name, function in ARITHMETIC.items()},
     **{f"__r{name}__": _reflected(function) for name, function in ARITHMETIC.items()},
@@ -90,6 +133,35 @@ METHODS: dict[str, Any] = {
     "mean": reduce.mean,
     "max": reduce.max,
     "min": reduce.min,
+    "prod": cumulative.prod,
+    "argmax": reduce.argmax,
+    "argmin": reduce.argmin,
+    "all": statistics.all,
+    "any": statistics.any,
+    "std": _spread(statistics.std),
+    "var": _spread(statistics.var),
+    "cumsum": _running(cumulative.cumulative_sum),
+    "cumprod": _running(cumulative.cumulative_prod),
+    "ravel": _flattened,
+    "flatten": _flattened,
+    "squeeze": shape.squeeze,
+    "swapaxes": shape.swapaxes,
+    "copy": arithmetic.positive,
+    "clip": rounding.clip,
+    "round": rounding.round,
+    "dot": dot,
+    "take": gather.take,
+    "argsort": sorting.argsort,
+    "nonzero": sets.nonzero,
+    "real": property(arithmetic.real),
+    "imag": property(arithmetic.imag),
+    "conj": arithmetic.conj,
+    "__array_namespace__": _namespace,
+    "__dlpack__": exchange.dlpack,
+    "__dlpack_device__": exchange.dlpack_device,
+    "__reduce__": exchange.pickled,
+    "__copy__": exchange.copied,
+    "__deepcopy__": exchange.copied,
     "_stack": staticmethod(shape.stack),
     "_broadcast_to": shape.broadcast_to,
     "_conj": arithmetic.conj,

@@ -117,6 +117,13 @@ def moveaxis(x: Any, source: ShapeLike, destination: ShapeLike, /) -> Tensor:
     return permute_dims(x, order)
 
 
+def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
+    """Exchanges two axes."""
+    x = convert.tensor("swapaxes", x)
+    a, b = (as_axis("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
+    return permute_dims(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])
+
+
 def expand_dims(x: Any, /, axis: ShapeLike = 0) -> Tensor:
     """Adds axes of size 1, at these places in the result."""
     x = convert.tensor("expand_dims", x)

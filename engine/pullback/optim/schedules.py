@@ -12,9 +12,10 @@ from typing import Any
 
 from pullback.core import convert, dtypes
 from pullback.core.tensor import Tensor
-from pullback.ops.arithmetic import floor, minimum, where
+from pullback.ops.arithmetic import minimum, where
 from pullback.ops.creation import full_like
 from pullback.ops.exponential import cos
+from pullback.ops.rounding import floor
 from pullback.optim.checks import in_range
 
 __all__ = ["Schedule", "constant", "cosine", "exponential", "linear", "piecewise"]

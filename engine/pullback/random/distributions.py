@@ -13,11 +13,12 @@ from pullback.core.spec import Shape, ShapeLike, as_axis, as_shape, broadcast
 from pullback.core.tensor import Operand, Tensor
 from pullback.devices import Device
 from pullback.errors import DtypeError, ShapeError
-from pullback.ops.arithmetic import floor, maximum, where
+from pullback.ops.arithmetic import maximum, where
 from pullback.ops.creation import DeviceLike
 from pullback.ops.exponential import log
 from pullback.ops.gather import take
 from pullback.ops.reduce import argmax
+from pullback.ops.rounding import floor
 from pullback.ops.shape import moveaxis
 from pullback.ops.sorting import argsort
 from pullback.random.ops import bits_op, in_range_op, normal_op, uniform_op

@@ -17,7 +17,7 @@ ROUNDINGS = 64
 
 
 def epsilon(dtype: Dtype) -> float:
-    return float(np.finfo(dtype).eps)
+    return float(dtypes.float_limits(dtype).eps)
 
 
 def first_place(mask: Array) -> tuple[int, ...]:

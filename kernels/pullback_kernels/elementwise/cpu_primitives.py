@@ -1,6 +1,7 @@
 """Each primitive as vector instructions, by the kinds of dtype that it takes."""
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -60,7 +61,15 @@ _FLOATS: Emitters = {
     "cos": vector_math.cos,
     "erf": vector_math.erf,
     "erfc": vector_math.erfc,
-    "pow": _c("pow"),
+    "isinf": lambda x: abs(x) == math.inf,
+    "isfinite": lambda x: abs(x) < math.inf,
+    "signbit": lambda x: x.view(f"i{x.dtype.itemsize}") < 0,
+    **{name: _intrinsic(name) for name in ("ceil", "trunc", "rint", "copysign")},
+    **{name: _c(name) for name in ("pow", "log2", "log10", "hypot", "nextafter", "atan2")},
+    **{
+        name: _c(name)
+        for name in ("tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh")
+    },
 }
 
 EMITTERS: dict[str, Emitters] = {

@@ -34,7 +34,7 @@ _FLOATS = {
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : fabs({0})",
     "conjugate": "{0}",
     "isnan": "{0} != {0}",
-    "pow": "pow({0}, {1})",
+    **{name: name + "({0}, {1})" for name in ("pow", "atan2", "hypot", "copysign", "nextafter")},
 } | {
     name: name + "({0})"
     for name in (
@@ -49,6 +49,8 @@ _FLOATS = {
         "cos",
         "erf",
         "erfc",
+        *("ceil", "trunc", "rint", "log2", "log10", "isinf", "isfinite", "signbit"),
+        *("tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"),
     )
 }
 

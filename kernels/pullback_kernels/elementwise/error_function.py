@@ -70,6 +70,8 @@ def _one_by_one(function: Any, x: Array) -> Array:
 def erf(xp: Any, x: Array) -> Array:
     if xp is np and x.size <= FEW:
         return _one_by_one(math.erf, x)
+    if x.itemsize == 2:
+        return erf(xp, x.astype(np.float32)).astype(x.dtype)
     near = x * _polynomial(x * x, series(x.itemsize == 4))
     return xp.where(xp.abs(x) < SERIES_BELOW, near, xp.copysign(1 - _erfc_of_size(xp, x), x))
 
@@ -77,5 +79,7 @@ def erf(xp: Any, x: Array) -> Array:
 def erfc(xp: Any, x: Array) -> Array:
     if xp is np and x.size <= FEW:
         return _one_by_one(math.erfc, x)
+    if x.itemsize == 2:
+        return erfc(xp, x.astype(np.float32)).astype(x.dtype)
     upper = _erfc_of_size(xp, x)
     return xp.where(x < 0, 2 - upper, upper)

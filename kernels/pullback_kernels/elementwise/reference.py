@@ -51,7 +51,6 @@ def _from_parts(xp: Any, real: Array, imag: Array) -> Array:
 _DEFINED_HERE: dict[str, Callable[..., Array]] = {
     "strong_multiply": _strong_multiply,
     "pow": _pow,
-    "from_parts": _from_parts,
     "erf": error_function.erf,
     "erfc": error_function.erfc,
 }
@@ -60,6 +59,8 @@ _DEFINED_HERE: dict[str, Callable[..., Array]] = {
 def _function(step: Step, xp: Any) -> Callable[..., Array]:
     if step.primitive == "astype":
         return functools.partial(_astype, step.dtype)
+    if step.primitive == "from_parts":
+        return lambda *parts: _from_parts(xp, *(p.astype(step.dtype.char.lower()) for p in parts))
     if step.primitive == "strong_multiply" and xp is np and step.dtype.char in "fd":
         return _strong_multiply_on_host
     if step.primitive in _DEFINED_HERE:

@@ -27,7 +27,7 @@ class Allocation:
     __slots__ = ("_after", "_before", "_guard", "buffer", "values")
 
     def __init__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-        if dtype not in DTYPES:
+        if dtype not in DTYPES and dtype.name != "bfloat16":
             raise TypeError(f"cuda-sim: CuPy does not compute with dtype {dtype}")
         if min(shape, default=0) < 0:
             raise ValueError(f"cuda-sim: negative dimensions are not allowed: {shape}")
@@ -43,7 +43,7 @@ class Allocation:
     def poison(self) -> None:
         """NaN for floats; for integers, a value too far from 0 to pass for a result."""
         self.values.reshape(-1).view(np.uint8).fill(
-            0xFF if self.values.dtype.kind in "fc" else 0xA5
+            0xFF if self.values.dtype.kind in "fcV" else 0xA5
         )
 
     def take_damage(self) -> str | None:

@@ -1,0 +1,125 @@
+"""Repeating, rolling and splitting tensors, and grids, written in simpler ops."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from pullback.core import convert, dtypes
+from pullback.core.spec import Shape, ShapeLike, as_axis, as_ints, as_shape, broadcast
+from pullback.core.tensor import Tensor
+from pullback.errors import ShapeError
+from pullback.ops.arithmetic import where
+from pullback.ops.creation import DeviceLike, arange
+from pullback.ops.gather import take
+from pullback.ops.shape import broadcast_to, concat, expand_dims, moveaxis, reshape
+
+
+def broadcast_shapes(*shapes: ShapeLike) -> Shape:
+    """The shape that tensors of these shapes broadcast to."""
+    try:
+        return broadcast(*map(as_shape, shapes))
+    except ShapeError as error:
+        raise ShapeError(f"broadcast_shapes: {error}") from None
+
+
+def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
+    """The tensors, each broadcast to their common shape."""
+    tensors = convert.operands("broadcast_arrays", *arrays)
+    shape = broadcast_shapes(*(x.shape for x in tensors))
+    return tuple(broadcast_to(x, shape) for x in tensors)
+
+
+def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
+    """The slices along an axis."""
+    x = convert.tensor("unstack", x)
+    return tuple(moveaxis(x, as_axis("unstack", axis, x.ndim), 0))
+
+
+def _copied(x: Tensor, axis: int, copies: int, *, each: bool) -> Tensor:
+    """Copies along an axis, of each element in turn or of the whole."""
+    spread = expand_dims(x, axis + each)
+    sizes = [copies if i == axis + each else size for i, size in enumerate(spread.shape)]
+    joined = [size * copies if i == axis else size for i, size in enumerate(x.shape)]
+    return reshape(broadcast_to(spread, sizes), joined)
+
+
+def tile(x: Any, repetitions: ShapeLike, /) -> Tensor:
+    """x laid side by side, this many times along each of the last axes."""
+    x, counts = convert.tensor("tile", x), as_shape(repetitions, "tile")
+    x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
+    for axis, copies in enumerate(counts, x.ndim - len(counts)):
+        x = _copied(x, axis, copies, each=False)
+    return x
+
+
+def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
+    """Each slice along an axis, or each element, several times. `repeats` may be one for each."""
+    x = convert.tensor("repeat", x)
+    if axis is None:
+        x, axis = reshape(x, x.size), 0
+    axis = as_axis("repeat", axis, x.ndim)
+    if isinstance(repeats, Tensor):
+        repeats = repeats._values_that_set_a_shape("repeat")
+    counts = as_ints(repeats, "repeat: repeats")
+    if min(counts, default=0) < 0 or len(counts) not in (1, x.shape[axis]):
+        raise ShapeError(f"repeat: cannot repeat {x.shape[axis]} slices {counts} times")
+    if len(counts) == 1:
+        return _copied(x, axis, counts[0], each=True)
+    return take(x, np.arange(len(counts)).repeat(np.array(counts, np.int64)), axis=axis)
+
+
+def roll(x: Any, /, shift: ShapeLike, *, axis: ShapeLike | None = None) -> Tensor:
+    """Moves elements along axes, or along the flattened tensor. What leaves one end comes back."""
+    x = convert.tensor("roll", x)._alias()
+    if axis is None:
+        return reshape(roll(reshape(x, x.size), shift, axis=0), x.shape)
+    shifts, axes = as_ints(shift, "roll: the shift"), as_ints(axis, "roll: the axis")
+    if len(shifts) not in (1, len(axes)):
+        raise ShapeError(f"roll: the shifts {shifts} do not pair with the axes {axes}")
+    for by, each in zip(shifts * len(axes), axes, strict=False):
+        each = as_axis("roll", each, x.ndim)
+        if x.size and (cut := -by % x.shape[each]):
+            before = (slice(None),) * each
+            x = concat([x[*before, cut:], x[*before, :cut]], axis=each)
+    return x
+
+
+def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
+    """The coordinates of a grid. With "xy" the first two axes are swapped, and with "ij" not."""
+    if indexing not in ("xy", "ij"):
+        raise ValueError(f'meshgrid: indexing must be "xy" or "ij", not {indexing!r}')
+    lines, axes = convert.operands("meshgrid", *arrays), list(range(len(arrays)))
+    if indexing == "xy":
+        axes[:2] = axes[:2][::-1]
+    return broadcast_arrays(
+        *(
+            reshape(line, [line.size if i == axis else 1 for i in range(len(axes))])
+            for line, axis in zip(lines, axes, strict=True)
+        )
+    )
+
+
+def linspace(
+    start: Any,
+    stop: Any,
+    /,
+    num: int,
+    *,
+    dtype: Any = None,
+    device: DeviceLike = None,
+    endpoint: bool = True,
+) -> Tensor:
+    """`num` evenly spaced numbers, along a new first axis. Gradients flow to both ends."""
+    if operator.index(num) < 0:
+        raise ValueError(f"linspace: num must not be negative, but is {num}")
+    ends = convert.promoted("linspace", start, stop, inexact=True)
+    if device is None and not all(map(convert.is_scalar, (start, stop))):
+        device = ends[0].device
+    wide = dtypes.promote(ends[0].dtype, dtypes.float64)
+    first, last = (convert.asarray(end, wide, device) for end in (start, stop))
+    steps = reshape(arange(num, device=device), (num, *[1] * max(first.ndim, last.ndim)))
+    gaps = max(num - endpoint, 1)
+    between = first + steps * (last / gaps - first / gaps)
+    values = where(steps == 0, first, where(steps == gaps, last, between))
+    return values.astype(ends[0].dtype if dtype is None else dtype)

@@ -1,0 +1,72 @@
+"""Spread, counts and differences, written in simpler ops."""
+
+import math
+from typing import Any
+
+from pullback.core import convert, dtypes
+from pullback.core.spec import as_axes, as_axis
+from pullback.core.tensor import Tensor
+from pullback.ops.arithmetic import conj, real
+from pullback.ops.exponential import sqrt
+from pullback.ops.reduce import Axes, mean, sum
+from pullback.ops.shape import broadcast_to, concat
+
+
+def _variance(name: str, x: Any, axis: Axes, correction: float, keepdims: bool) -> Any:
+    """In float32 at least, with the dtype to give it in."""
+    (x,) = convert.promoted(name, x, inexact=True)
+    axes, wide = as_axes(name, axis, x.ndim), x.astype(dtypes.promote(x.dtype, dtypes.float32))
+    centred = wide - mean(wide, axes, keepdims=True)
+    freedom = math.prod(x.shape[i] for i in axes) - correction
+    total = sum(real(centred * conj(centred)), axes, keepdims=keepdims)
+    return total / (freedom if freedom > 0 else math.nan), dtypes.real_part(x.dtype)
+
+
+def var(x: Any, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+    """The sum of squared distances from the mean, over their number less `correction`."""
+    variance, dtype = _variance("var", x, axis, correction, keepdims)
+    return variance.astype(dtype)
+
+
+def std(x: Any, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
+    """The square root of `var`. Its gradient is 0 where all elements are equal."""
+    variance, dtype = _variance("std", x, axis, correction, keepdims)
+    return sqrt(variance).astype(dtype)
+
+
+def _count(name: str, x: Any, truth: bool, axis: Axes, keepdims: bool) -> Tensor:
+    truths = convert.tensor(name, x).astype(dtypes.bool_)
+    return sum(truths if truth else ~truths, as_axes(name, axis, truths.ndim), keepdims=keepdims)
+
+
+def count_nonzero(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """How many elements are not 0."""
+    return _count("count_nonzero", x, True, axis, keepdims)
+
+
+def any(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether some element is not 0."""
+    return _count("any", x, True, axis, keepdims) > 0
+
+
+def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    """Whether no element is 0."""
+    return _count("all", x, False, axis, keepdims) == 0
+
+
+def diff(
+    x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
+) -> Tensor:
+    """Each element less the one before it, `n` times over."""
+    if n < 0:
+        raise ValueError(f"diff: n must not be negative, but is {n}")
+    x = convert.tensor("diff", x)
+    axis = as_axis("diff", axis, x.ndim)
+    edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+    parts = convert.promoted("diff", *(p for p in (prepend, x, append) if p is not None))
+    x = concat([p if p.ndim else broadcast_to(p, edge) for p in parts], axis=axis)
+    before = (slice(None),) * axis
+    for _ in range(min(n, x.shape[axis])):
+        later, earlier = x[*before, 1:], x[*before, :-1]
+        x = later != earlier if x.dtype is dtypes.bool_ else later - earlier
+    return x
