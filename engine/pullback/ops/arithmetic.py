@@ -110,6 +110,11 @@ _real_sign = unary("sign", "", 0, kinds="iuf")
 _complex_sign = unary("complex_sign", "", None, formula=_direction, kinds="c")
 
 
+# The generated kernels have no complex numbers.
+for _name in "imag", "from_parts", "complex_sign":
+    BUILTIN[_name].kernels.clear()
+
+
 def sign(x: Any, /) -> Tensor:
     """-1, 0 or 1; or if complex, x / abs(x), which has a derivative except at 0."""
     x = convert.tensor("sign", x)

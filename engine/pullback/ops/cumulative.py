@@ -31,6 +31,7 @@ def _scan_op(name: str, **record: Any) -> Op:
         batch=lambda _, x, *, axis: op(x, axis=axis + 1),
         samples=lambda rng: [
             Sample(rng.uniform(0.5, 1.5, (2, 7, 2)), axis=1),
+            Sample([1 + 0.5j, -0.5j, 0.7 - 1j], axis=0),
             Sample([5.0, 0.0, 3.0, 0.0, 2.0], axis=0),
             Sample(np.ones((0, 2)), axis=0),
         ],

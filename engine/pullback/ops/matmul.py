@@ -50,6 +50,7 @@ def _samples(rng: Any) -> list[Sample]:
     return [
         normal((3, 4), (4, 5), (5,)),
         normal((2, 1, 3, 4), (3, 4, 2)),
+        Sample(*(rng.normal(size=(2, 2, 2)) + 1j * rng.normal(size=(2, 2, 2)))),
         normal((1, 6), (6, 1)),
         normal((3, 0), (0, 2), (2,)),
         normal((67, 301), (301, 149), (149,)).values_only(),

@@ -1,5 +1,7 @@
 """Gives tensors and variables their operators and the methods that call ops."""
 
+import functools
+import importlib
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -106,6 +108,11 @@ def _namespace(self: Operand, /, *, api_version: str | None = None) -> Any:
     return sys.modules["pullback"]
 
 
+@functools.cache
+def _numpy_api() -> Any:
+    return importlib.import_module("pullback.numpy_api")
+
+
 METHODS: dict[str, Any] = {
     **{f"__{name}__": function for name, function in ARITHMETIC.items()},
     **{f"__r{name}__": _reflected(function) for name, function in ARITHMETIC.items()},
@@ -122,7 +129,12 @@ METHODS: dict[str, Any] = {
     "__ne__": _equality(logic.not_equal),
     "__getitem__": indexing.getitem,
     "__setitem__": indexing.setitem,
-    "__array_ufunc__": None,
+    "__array_ufunc__": lambda _, ufunc, method, *inputs, **options: _numpy_api().array_ufunc(
+        ufunc, method, inputs, options
+    ),
+    "__array_function__": lambda _, function, types, args, options: _numpy_api().array_function(
+        function, args, options
+    ),
     "astype": arithmetic.astype,
     "to_device": creation.to_device,
     "reshape": _reshape,

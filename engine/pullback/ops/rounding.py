@@ -4,6 +4,7 @@ from typing import Any
 
 from pullback.core import convert
 from pullback.core.dtypes import KINDS
+from pullback.core.sample import Sample
 from pullback.core.tensor import Tensor
 from pullback.ops.arithmetic import from_parts, imag, real, sign, where
 from pullback.ops.define import POSITIVE, Unary, binary, published, unary
@@ -41,7 +42,13 @@ copysign = binary(
     (lambda x1, x2: where(signbit(x2), -sign(x1), sign(x1)), 0),
     kinds="f",
 )
-nextafter = binary("nextafter", "The next float after x1, towards x2.", (1, 0), kinds="f")
+nextafter = binary(
+    "nextafter",
+    "The next float after x1, towards x2.",
+    (1, 0),
+    kinds="f",
+    samples=lambda rng: [Sample(*rng.uniform(-3, 3, (2, 3, 37)))],
+)
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:

@@ -20,6 +20,42 @@ def _c(name: str) -> Callable[..., Value]:
     return functools.partial(vector_math.c_library, name)
 
 
+def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
+    """Python's, which floors. An integer divided by 0 gives 0 and 0, as in NumPy."""
+    if a.dtype.kind == "f":
+        rest = vector_math.c_library("fmod", a, b)
+        crosses = (rest != 0) & ((rest < 0) != (b < 0))
+        whole = ((a - rest) / b - crosses.astype(a.dtype)).intrinsic("rint")
+        return (
+            select(b == 0, a / b, whole.intrinsic("copysign", a / b)),
+            select(crosses, rest + b, rest).intrinsic("copysign", b),
+        )
+    # The processor traps on a divisor of 0, and on -1 under the least integer.
+    negates = (b < 0) & (b + 1 == 0)
+    divisor = select((b == 0) | negates, 1, b)
+    whole, rest = a // divisor, a % divisor
+    crosses = (rest != 0) & ((rest < 0) != (b < 0))
+    whole = select(b == 0, 0, select(negates, -a, whole - crosses.astype(a.dtype)))
+    return whole, select(crosses, rest + b, rest)
+
+
+def _shift(move: Callable[[Value, Value], Value]) -> Callable[..., Value]:
+    """LLVM leaves a shift by the whole width undefined, where NumPy shifts every bit out."""
+
+    def emit(x: Value, count: Value) -> Value:
+        last = 8 * x.dtype.itemsize - 1
+        fits = (count >= 0) & (count <= last)
+        moved = move(x, select(fits, count, last))
+        return select(fits, moved, move(moved, simd.constant(1, x.dtype)))
+
+    return emit
+
+
+def _logaddexp(a: Value, b: Value) -> Value:
+    gap = select(a == b, 0, abs(a - b))
+    return simd.maximum(a, b) + vector_math.log1p(vector_math.exp(-gap))
+
+
 _ANY: Emitters = {
     "where": select,
     "equal": operator.eq,
@@ -36,6 +72,8 @@ _NUMBERS: Emitters = {
     "subtract": operator.sub,
     "multiply": operator.mul,
     "strong_multiply": lambda a, b: select((a == 0) | (b == 0), 0, a * b),
+    "floor_divide": lambda a, b: _divmod(*simd.alike(a, b))[0],
+    "remainder": lambda a, b: _divmod(*simd.alike(a, b))[1],
     "negative": operator.neg,
     "abs": abs,
     "sign": lambda x: select(x > 0, 1, select(x < 0, -1, abs(x))),
@@ -44,6 +82,8 @@ _BITS: Emitters = {
     "bitwise_and": operator.and_,
     "bitwise_or": operator.or_,
     "bitwise_xor": operator.xor,
+    "left_shift": _shift(operator.lshift),
+    "right_shift": _shift(operator.rshift),
     "invert": operator.invert,
 }
 _FLOATS: Emitters = {
@@ -59,6 +99,7 @@ _FLOATS: Emitters = {
     "tanh": vector_math.tanh,
     "sin": vector_math.sin,
     "cos": vector_math.cos,
+    "logaddexp": _logaddexp,
     "erf": vector_math.erf,
     "erfc": vector_math.erfc,
     "isinf": lambda x: abs(x) == math.inf,

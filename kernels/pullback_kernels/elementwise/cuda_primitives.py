@@ -12,6 +12,16 @@ _ANY = {
     "minimum": "{0} < {1} || {0} != {0} ? {0} : {1}",
 }
 _BITS = {"bitwise_and": "{0} & {1}", "bitwise_or": "{0} | {1}", "bitwise_xor": "{0} ^ {1}"}
+
+
+def _crosses(rest: str) -> str:
+    """Whether C's division, which left this remainder, rounded up where Python's rounds down."""
+    return f"({rest} != 0 && ({rest} < 0) != ({{1}} < 0))"
+
+
+_NEGATES = "{1} < 0 && {1} + 1 == 0"
+_FITS = "0ull + {1} < 8 * sizeof({0})"
+_REST = "fmod({0}, {1})"
 # Signed overflow is undefined in C++, and NumPy wraps around.
 _INTEGERS = {
     "add": "0ull + {0} + {1}",
@@ -22,6 +32,13 @@ _INTEGERS = {
     "abs": "{0} > 0 ? 0ull + {0} : 0ull - {0}",
     "sign": "{0} > 0 ? 1 : {0} == 0 ? 0 : -1",
     "invert": "~{0}",
+    "left_shift": _FITS + " ? (0ull + {0}) << {1} : 0",
+    "right_shift": _FITS + " ? {0} >> {1} : {0} < 0 ? -1 : 0",
+    "floor_divide": "{1} == 0 ? 0 : "
+    + _NEGATES
+    + " ? 0ull - {0} : {0} / {1} - "
+    + _crosses("{0} % {1}"),
+    "remainder": "{1} == 0 || (" + _NEGATES + ") ? 0 : {0} % {1} + {1} * " + _crosses("{0} % {1}"),
 }
 _FLOATS = {
     "add": "{0} + {1}",
@@ -33,6 +50,13 @@ _FLOATS = {
     "abs": "fabs({0})",
     "sign": "{0} > 0 ? 1 : {0} < 0 ? -1 : fabs({0})",
     "conjugate": "{0}",
+    "floor_divide": "{1} == 0 ? {0} / {1} : copysign(rint(({0} - "
+    + _REST
+    + ") / {1} - "
+    + _crosses(_REST)
+    + "), {0} / {1})",
+    "remainder": f"copysign({_crosses(_REST)} ? {_REST} + {{1}} : {_REST}, {{1}})",
+    "logaddexp": "({0} > {1} ? {0} : {1}) + log1p(exp({0} == {1} ? 0 : -fabs({0} - {1})))",
     "isnan": "{0} != {0}",
     **{name: name + "({0}, {1})" for name in ("pow", "atan2", "hypot", "copysign", "nextafter")},
 } | {

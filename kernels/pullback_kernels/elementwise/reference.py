@@ -42,6 +42,11 @@ def _pow(xp: Any, base: Array, exponent: Array) -> Array:
     return xp.where(xp.logical_and(exponent < 0, xp.abs(base) != 1), base.dtype.type(0), whole)
 
 
+def _complex_expm1(xp: Any, x: Array) -> Array:
+    """NumPy's gives NaN at infinities, and -0 at 0, where the standard does not."""
+    return xp.where(xp.logical_and(xp.isfinite(x), x != 0), xp.expm1(x), xp.exp(x) - 1)
+
+
 def _from_parts(xp: Any, real: Array, imag: Array) -> Array:
     """Without arithmetic, where an infinite part would make the other NaN."""
     parts = xp.stack(xp.broadcast_arrays(xp.asarray(real), xp.asarray(imag)), axis=-1)
@@ -59,6 +64,8 @@ _DEFINED_HERE: dict[str, Callable[..., Array]] = {
 def _function(step: Step, xp: Any) -> Callable[..., Array]:
     if step.primitive == "astype":
         return functools.partial(_astype, step.dtype)
+    if step.primitive == "expm1" and step.dtype.kind == "c":
+        return functools.partial(_complex_expm1, xp)
     if step.primitive == "from_parts":
         return lambda *parts: _from_parts(xp, *(p.astype(step.dtype.char.lower()) for p in parts))
     if step.primitive == "strong_multiply" and xp is np and step.dtype.char in "fd":

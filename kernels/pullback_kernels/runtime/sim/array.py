@@ -192,7 +192,7 @@ def host_key(array: SimArray, key: Any) -> tuple[Any, ...]:
 
 def check_operands(name: str, operands: tuple[Any, ...]) -> None:
     for operand in operands:
-        if not isinstance(operand, (SimArray, *_SCALARS)):
+        if not isinstance(operand, (SimArray, *_SCALARS)) and type(operand).__name__ != "bfloat16":
             raise _not_on_device(name, operand)
 
 
