@@ -40,7 +40,14 @@ abs = unary(
     kinds=NUMBERS,
     result=dtypes.real_part,
 )
-floor = unary("floor", "The largest whole number that is not above x.", 0, kinds="f")
+reciprocal = unary(
+    "reciprocal", "1 / x", lambda out: -out * out, formula=lambda x: 1 / x, domain=POSITIVE
+)
+
+
+def positive(x: Any, /) -> Tensor:
+    """+x"""
+    return convert.tensor("positive", x)._alias()
 
 
 def _share(mine: Tensor, other: Tensor, loses: Tensor) -> Tensor:
@@ -101,6 +108,11 @@ def _direction(x: Tensor) -> Tensor:
 
 _real_sign = unary("sign", "", 0, kinds="iuf")
 _complex_sign = unary("complex_sign", "", None, formula=_direction, kinds="c")
+
+
+# The generated kernels have no complex numbers.
+for _name in "imag", "from_parts", "complex_sign":
+    BUILTIN[_name].kernels.clear()
 
 
 def sign(x: Any, /) -> Tensor:
