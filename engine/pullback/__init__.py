@@ -197,6 +197,7 @@ __all__ = [
     "DerivativeError",
     "DeviceError",
     "DtypeError",
+    "Graph",
     "Kernel",
     "KinkWarning",
     "NoValueError",
@@ -244,6 +245,7 @@ __all__ = [
     "complex64",
     "complex128",
     "concat",
+    "cond",
     "conj",
     "copysign",
     "cos",
@@ -292,18 +294,21 @@ __all__ = [
     "int16",
     "int32",
     "int64",
+    "io",
     "isdtype",
     "isfinite",
     "isin",
     "isinf",
     "isnan",
     "jacobian",
+    "jit",
     "jvp",
     "kernels",
     "less",
     "less_equal",
     "linalg",
     "linspace",
+    "load",
     "log",
     "log1p",
     "log2",
@@ -314,6 +319,7 @@ __all__ = [
     "logical_or",
     "logical_xor",
     "logsumexp",
+    "make_graph",
     "matmul",
     "matrix_transpose",
     "max",
@@ -340,6 +346,8 @@ __all__ = [
     "positive",
     "pow",
     "prod",
+    "profile",
+    "random",
     "real",
     "reciprocal",
     "remainder",
@@ -348,6 +356,8 @@ __all__ = [
     "result_type",
     "roll",
     "round",
+    "save",
+    "scan",
     "searchsorted",
     "sign",
     "signbit",
@@ -384,9 +394,11 @@ __all__ = [
     "value_and_grad",
     "var",
     "vecdot",
+    "vectorize",
     "vjp",
     "vmap",
     "where",
+    "while_loop",
     "zeros",
     "zeros_like",
 ]
@@ -426,7 +438,13 @@ _LAZY = {
 }
 
 if _typing.TYPE_CHECKING:
-    from pullback import fft, linalg, nn, optim
+    from pullback import fft, io, linalg, nn, optim, random
+    from pullback.graph.control import cond, scan, while_loop
+    from pullback.graph.graph import Graph, make_graph
+    from pullback.graph.jit import jit
+    from pullback.graph.profile import profile
+    from pullback.graph.vectorize import vectorize
+    from pullback.io.checkpoints import load, save
     from pullback.testing.gradients import check_gradients, gradient_error
     from pullback.testing.nans import debug_nans
     from pullback.testing.op_checks import check_op

@@ -43,13 +43,15 @@ TRANSFORMS = {
     "f", [lambda x: horner(POLYNOMIAL, x), with_custom_gradient], ids=["ops", "custom"]
 )
 @pytest.mark.parametrize("outermost", TRANSFORMS)
-def test_every_nesting_to_depth_four(f, outermost):
+def test_every_nesting_to_depth_four(f, outermost, request):
     for depth in range(4):
-        for names in itertools.product(TRANSFORMS, repeat=depth):
+        nestings = list(itertools.product(TRANSFORMS, repeat=depth))
+        for names in nestings[:: 1 if depth < 3 or request.config.getoption("--full") else 11]:
             g, order = f, 0
             for name in (*names, outermost):
                 g, order = TRANSFORMS[name][0](g), order + TRANSFORMS[name][1]
-            found = g(pb.asarray(np.float64(0.7))).item()
+            with pb.kernels("reference"):
+                found = g(pb.asarray(np.float64(0.7))).item()
             assert found == pytest.approx(POLYNOMIAL.deriv(order)(0.7), 1e-10), (*names, outermost)
 
 

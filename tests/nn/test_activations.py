@@ -76,7 +76,7 @@ def test_tails_keep_their_relative_accuracy():
         np.testing.assert_allclose(f(float(x)).item(), wanted, 1e-5)
 
 
-@pytest.mark.parametrize("dtype", ["float16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("f", [nn.softmax, nn.log_softmax, *(f for f, _ in ACTIVATIONS.values())])
 def test_half_precision_rounds_once(f, dtype):
     x = pb.asarray(np.linspace(-5, 5, 101), dtype)

@@ -123,7 +123,7 @@ def test_binary_cross_entropy_at_zero_and_far_out():
         np.testing.assert_allclose(f(x).numpy(), wanted, 1e-6)
 
 
-@pytest.mark.parametrize("dtype", ["float16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_half_precision_computes_in_float32(dtype):
     errors = pb.asarray([512.0, *[0] * 7], dtype)  # its square is too large for float16
     loss = nn.mse_loss(errors, 0 * errors)

@@ -135,7 +135,7 @@ def test_momentum_may_be_a_tensor():
     assert [each.item() for each in running] == [1, 1.5]
 
 
-@pytest.mark.parametrize("dtype", ["float16"])
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 @pytest.mark.parametrize("norm", [nn.layer_norm, nn.batch_norm, lambda x, g, b: nn.rms_norm(x, g)])
 def test_half_precision_rounds_once(norm, dtype):
     x, gain, bias, _ = arguments(6, 5)

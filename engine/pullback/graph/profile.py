@@ -82,14 +82,13 @@ class Profile:
         """Writes each call in Chrome's trace format, for Perfetto or chrome://tracing."""
         events = [
             {
-
-                    "name": row.name,
-                    "cat": row.kernel,
-                    "ph": "X",
-                    "pid": os.getpid(),
-                    "tid": thread
-                ,
-                "ts": 1e6 * (start - self._events[0].start), "dur": 1e6 * row.seconds,
+                "name": row.name,
+                "cat": row.kernel,
+                "ph": "X",
+                "pid": os.getpid(),
+                "tid": thread,
+                "ts": 1e6 * (start - self._events[0].start),
+                "dur": 1e6 * row.seconds,
                 "args": {"inputs": shapes, "bytes": row.bytes},
             }
             for row, start, thread, shapes in self._events
