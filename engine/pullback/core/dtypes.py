@@ -58,7 +58,7 @@ def float_limits(dtype: Dtype) -> Any:
         return np.finfo(dtype)
     import ml_dtypes
 
-    return ml_dtypes.finfo(dtype)
+    return ml_dtypes.finfo(dtype)  # type: ignore[no-untyped-call]
 
 
 def is_inexact(dtype: Dtype) -> bool:

@@ -16,14 +16,15 @@ _CALLS: dict[Any, Function] = {
     getattr(np, name): getattr(pb, name)
     for name in pb.__all__
     if isinstance(vars(np).get(name), np.ufunc)
-} | {
+}
+_CALLS |= {
     np.fabs: pb.abs,
     np.rint: pb.round,
     np.exp2: lambda x: pb.pow(2.0, x),
     np.divmod: lambda a, b: (pb.floor_divide(a, b), pb.remainder(a, b)),
-    **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
-    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
 }
+_CALLS[np.deg2rad] = _CALLS[np.radians] = lambda x: x * (math.pi / 180)
+_CALLS[np.rad2deg] = _CALLS[np.degrees] = lambda x: x * (180 / math.pi)
 _REDUCTIONS: dict[Any, Function] = {
     np.add: pb.sum,
     np.multiply: pb.prod,

@@ -82,10 +82,12 @@ def result_type(*arrays_and_dtypes: Any) -> Dtype:
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
-    """Whether a dtype promotes to another, with no change between bool, integer and float."""
+    """Whether one dtype promotes to another. Every integer dtype promotes to every float one."""
     source, target = _dtype_of(from_), dtypes.as_dtype(to)
-    related = any({KINDS[source], KINDS[target]} <= set(kinds) for kinds in ("b", "iu", "fc"))
-    return related and bool(np.can_cast(source, target))
+    try:
+        return dtypes.promote(source, target) is target
+    except DtypeError:
+        return False
 
 
 class NamespaceInfo:

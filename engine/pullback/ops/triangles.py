@@ -37,7 +37,7 @@ def _triangle(name: str, x: Any, k: int, keeps: Any) -> Tensor:
     if x.ndim < 2:
         raise ShapeError(f"{name}: needs two axes or more, but the shape is {x.shape}")
     # False is a zero that widens no dtype.
-    return where(keeps(*_diagonal(*x.shape[-2:], k, x.device)), x, False)
+    return where(keeps(*_diagonal(x.shape[-2], x.shape[-1], k, x.device)), x, False)
 
 
 def tril(x: Any, /, *, k: int = 0) -> Tensor:
