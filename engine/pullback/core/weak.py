@@ -36,10 +36,13 @@ class WeakFloat(Operand):
     def _tensor(self) -> Tensor:
         return self._beside(None, None, None)
 
-    def __neg__(self) -> Any:  # type: ignore[override]
+    def _become(self, value: Tensor) -> None:
+        raise TypeError("a float does not support item assignment")
+
+    def __neg__(self) -> Any:
         return WeakFloat(-self._exact)
 
-    def __abs__(self) -> Any:  # type: ignore[override]
+    def __abs__(self) -> Any:
         return WeakFloat(abs(self._exact))
 
 

@@ -36,7 +36,7 @@ class Cpu(Device):
         # An infinity or a NaN is a result like any other, as it is on a GPU.
         return np.errstate(all="ignore")
 
-    address = staticmethod(memory.address)  # type: ignore[assignment]
+    address = staticmethod(memory.address)
 
     def record(self, launch: Callable[[], None], borrowed: Sequence[Array]) -> Callable[[], None]:
         from pullback_kernels.runtime.cpu import pool

@@ -58,7 +58,8 @@ class _Cuda(Device):
                 args = [*arrays, size] if isinstance(kernel, cuda.CudaKernel) else [*arrays]
                 if sorted(rest := names[len(args) :]) != sorted(params):
                     raise TypeError(
-                        f"the kernel's last parameters are {rest}, but the op was given {list(params)}"
+                        f"the kernel's last parameters are {rest}, "
+                        f"but the op was given {list(params)}"
                     )
                 return kernel[-(-size // THREADS), THREADS](*args, *map(params.get, rest))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -75,7 +76,7 @@ def take_apart(node: Any, leaves: list[Any]) -> Form:
     is_array = isinstance(node, Operand) or hasattr(kind, "strides") or hasattr(kind, "__dlpack__")
     if is_array and not isinstance(node, Variable | np.generic):
         return take_apart(convert.asarray(node, name="jit")._alias(), leaves)
-    if kind.__hash__ is object.__hash__:
+    if inspect.getattr_static(kind, "__hash__") is object.__hash__:
         return Form("object", Same(node))
     try:
         hash(node)

@@ -225,5 +225,6 @@ def _require_alike(what: str, found: Any, wanted: Any, other: str) -> None:
             if getattr(x, "shape", None) == like.shape:
                 error = DeviceError if x.dtype is like.dtype else DtypeError
             raise error(
-                f"{what} {gave}{f' at {path}' * bool(path)}, but {other} has {like._spec} on {like.device}"
+                f"{what} {gave}{f' at {path}' * bool(path)}, "
+                f"but {other} has {like._spec} on {like.device}"
             )

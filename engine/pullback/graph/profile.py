@@ -69,7 +69,8 @@ class Profile:
         rows = self.rows()
         total, width = sum(row.seconds for row in rows), max([2, *(len(row.name) for row in rows)])
         lines = [
-            f"{'op':<{width}}  {'kernel':<10} {'calls':>6} {'ms':>10} {'%':>5} {'MB':>10} {'GB/s':>7}"
+            f"{'op':<{width}}  {'kernel':<10} {'calls':>6} "
+            f"{'ms':>10} {'%':>5} {'MB':>10} {'GB/s':>7}"
         ]
         lines += [
             f"{name:<{width}}  {kernel:<10} {calls:>6} {1e3 * seconds:>10.3f} "

@@ -33,7 +33,7 @@ def _host_work_first(body: Body) -> Body:
 
 
 class Program:
-    """Takes a simplified body, the inputs that some outputs replace, and those that are variables."""
+    """Takes a simplified body, the inputs that outputs replace, and those that are variables."""
 
     def __init__(
         self,

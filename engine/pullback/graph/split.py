@@ -18,7 +18,7 @@ from pullback.graph.simplify import Simplifier, without_dead_work
 def replay_and_pull(
     body: Body, inputs: Sequence[Tensor], wanted: Sequence[bool], dys: Sequence[Tensor | None]
 ) -> tuple[Sequence[Tensor], list[Tensor | None]]:
-    """The body's outputs, and the gradient of each wanted input. `dys` are for the first outputs."""
+    """The outputs, and the gradient of each wanted input. `dys` are for the first outputs."""
     own = [x._fresh() if needed else x for x, needed in zip(inputs, wanted, strict=True)]
     sources = [x._id for x, needed in zip(own, wanted, strict=True) if needed]
     recorder = Recorder()

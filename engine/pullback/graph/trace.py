@@ -131,8 +131,8 @@ class Trace(Interpreter):
         }
         with on_top(BOTTOM):
             return Body(inputs, used, nodes, [tensor._data]).replay(
-                *map(self.examples.get, inputs)
-            )[0]  # type: ignore[arg-type]
+                *map(self.examples.__getitem__, inputs)
+            )[0]
 
     def finish(self, outputs: Sequence[Tensor]) -> Body:
         self.body.outputs = [self.value_of(y) for y in outputs]

@@ -41,7 +41,7 @@ def check_op(op: Op, device: str | Device | None = None) -> None:
 
     That is: the shape rule; each kernel against the reference, or else against the CPU's kernel;
     no unwritten output, stray write or overwritten input; the same bits twice, and in any order
-    of simulated threads; gradients, for every subset of the inputs; `vmap` against a loop; and `jit`.
+    of simulated threads; gradients, for each subset of inputs; `vmap` against a loop; and `jit`.
     The ops that its backward calls are checked too, on what it gives them.
     Forward mode and second derivatives are checked if the op has them.
 

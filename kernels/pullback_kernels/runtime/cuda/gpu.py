@@ -96,7 +96,7 @@ def capture(card: int, launch: Callable[[], None]) -> Callable[[], None]:
     Each must have run before, so that nothing is compiled and no handle is made meanwhile.
     """
     cuda = load().cuda
-    # The shared pool would hand the graph's scratch to others, and the default stream cannot capture.
+    # The shared pool would give the graph's scratch away, and the default stream cannot capture.
     with using(card), cuda.Stream(non_blocking=True) as stream:
         pool = cuda.MemoryPool()
         with cuda.using_allocator(pool.malloc):
