@@ -15,7 +15,7 @@ from pullback.core.dtypes import KINDS, Dtype
 
 MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None"})
 TEXT = np.dtype(str)
-MARKS = ".,"
+MARKS = (".", ",")
 
 _TRUTHS = {"true": True, "false": False}
 _SPACERS = "'’ \u00a0\u202f"
@@ -187,7 +187,7 @@ def _spellings(column: Column, missing: Collection[str], mark: str | None) -> di
 def _floats(column: Column, spelled: dict[str, str], dtype: Dtype, fill: Any) -> NDArray[Any]:
     with np.errstate(over="ignore"):
         array = column.mapped({cell: float(text) for cell, text in spelled.items()}, fill, dtype)
-    for at in np.flatnonzero(np.isinf(array)):
+    for at in np.flatnonzero(np.isinf(array)).tolist():
         if (cell := column.cells[at]) in spelled and "inf" not in cell.lower():
             raise ValueError(f"{column.where(cell)} is too large for {dtype}")
     return array

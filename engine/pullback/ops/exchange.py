@@ -64,10 +64,10 @@ def dlpack(
 def pickled(x: Operand) -> tuple[Any, ...]:
     """Values travel by way of the host, and arrive under a new id."""
     if isinstance(x, Variable):
-        return Variable, (x.numpy(), str(x.device), x.name)
+        return type(x), (x.numpy(), str(x.device), x.name)
     return convert.asarray, (x._to_host("pickling"), None, str(x.device))
 
 
 def copied(x: Operand, memo: Any = None) -> Operand:
     """A variable's copy is a new variable. Gradients pass through a tensor's."""
-    return Variable(x, name=x.name) if isinstance(x, Variable) else identity_op(x)
+    return type(x)(x, name=x.name) if isinstance(x, Variable) else identity_op(x)

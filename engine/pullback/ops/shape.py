@@ -219,6 +219,7 @@ concat_op: Op = builtin(
         batch=lambda mapped, *xs, axis: concat_op(*batching.all_mapped(mapped, xs), axis=axis + 1),
         samples=lambda rng: [
             Sample(*(rng.normal(size=(2, n, 3)) for n in (1, 0, 4)), axis=1),
+            Sample(rng.normal(size=(2, 3)), rng.normal(size=(1, 3)), axis=0),
             Sample(np.ones((2, 3)), np.ones((3, 3)), axis=1).raises(ShapeError),
         ],
     )

@@ -99,7 +99,7 @@ def next_key(device: Device) -> Tensor:
         with on_top(batch.below):
             number = batch.example(arange(batch.size, device=device))
         # On top, since the key may belong to a branch or a loop that is traced inside the vmap.
-        key = gather_op(bits_op(key, shape=(batch.size, 2), dtype=dtypes.uint64), number)
+        key = gather_op(bits_op(key, shape=(max(batch.size, 1), 2), dtype=dtypes.uint64), number)
     return key
 
 

@@ -216,7 +216,7 @@ class Recording:
 
         def is_borrowed(array: Any) -> bool:
             at = bisect.bisect(spans, (memory.address(array), math.inf))
-            return at > 0 and memory.address(array) <= spans[at - 1][1]
+            return at > 0 and memory.address(array) < spans[at - 1][1]
 
         blocks = [np.frombuffer(arguments, INT64) for _, _, arguments, _ in launches]
         arrays = (x for *_, used in launches for x in used if type(x) is np.ndarray)
