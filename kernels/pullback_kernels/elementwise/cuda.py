@@ -54,8 +54,9 @@ __device__ __forceinline__ auto process({index} element, {parameters}) {{
 }}
 """
 
+# The 1 frees the compiler from spilling registers to fit more blocks on a multiprocessor.
 _KERNEL = """
-extern "C" __global__ void __launch_bounds__({threads}) {name}({index} size, {parameters}) {{
+extern "C" __global__ void __launch_bounds__({threads}, 1) {name}({index} size, {parameters}) {{
   const {index} element = (({index})blockIdx.x * {threads} + threadIdx.x) * {width};
   if (element + {width} <= size) {{
     process<{width}>(element, {arguments});
