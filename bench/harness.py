@@ -17,8 +17,8 @@ from pullback import devices
 
 Row = dict[str, Any]
 
-# Long enough for the previous contender's threads to stop spinning.
-SETTLE_SECONDS = 0.05
+# Long enough for the previous contender's threads to stop spinning. OpenBLAS's take the longest.
+SETTLE_SECONDS = 0.2
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:
