@@ -60,6 +60,13 @@ def test_matmul(dtype, shapes):
     agree(lambda a, b: b[..., ::-1, :].mT @ a[..., ::-1].mT, arrays, dtype)
 
 
+def test_a_piece_whose_rows_just_fill_the_table_of_offsets():
+    # Each phase of the input gradient has 8,192 rows, which is two full tables.
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=(32, 32, 32, 64)), rng.normal(size=(3, 3, 64, 16))]
+    agree(lambda x, w: nn.conv2d(x, w, stride=2, padding=1), arrays, "float32")
+
+
 @DTYPES
 @pytest.mark.parametrize("name", ["sum", "max", "min"])
 @pytest.mark.parametrize("axis", [None, 0, 1, 2, (0, 1), (0, 2)])

@@ -108,7 +108,8 @@ def plan_disjoint(problem: Problem, pieces: Sequence[Piece]) -> Plan:
                 cuts = min(-(-parts // len(blocks)), max(rows // (32 * PACKING_COST), 1))
                 if len(blocks) * len(batch_ranges) * cuts < min(parts, host.threads()):
                     cuts = -(-min(parts, host.threads()) // len(blocks))
-                for span in _cut(rows, max(cuts, -(-rows // MOST_ROWS)), unit):
+                # Spans are whole tiles, so they may be up to a tile longer than their share.
+                for span in _cut(rows, max(cuts, -(-rows // (MOST_ROWS - unit))), unit):
                     tasks.append([_job(problem, piece, batches, span, columns, depth, False)])
     return _plan(problem, tasks, 1)
 
@@ -194,6 +195,7 @@ def _job(
     dtype, vectors = problem.dtype, _tile_vectors(problem, columns)
     height, width = cpu_tile.tallest(vectors), vectors * host.lanes(dtype.itemsize)
     row_count, column_count = rows[1] - rows[0], columns[1] - columns[0]
+    assert row_count <= MOST_ROWS, "the offsets of the rows would overrun the scratch"
     height = min(height, row_count)
 
     most = min(BLOCK_BYTES // (max(column_count, width) * dtype.itemsize), MOST_DEPTH)
