@@ -63,7 +63,7 @@ def test_matmul(dtype, shapes):
 def test_a_piece_whose_rows_just_fill_the_table_of_offsets():
     # Each phase of the input gradient has 8,192 rows, which is two full tables.
     rng = np.random.default_rng(0)
-    arrays = [rng.normal(size=(32, 32, 32, 64)), rng.normal(size=(3, 3, 64, 16))]
+    arrays = [rng.normal(size=(32, 32, 32, 64)), rng.normal(size=(3, 3, 64, 128))]
     agree(lambda x, w: nn.conv2d(x, w, stride=2, padding=1), arrays, "float32")
 
 
