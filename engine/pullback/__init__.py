@@ -37,7 +37,7 @@ from pullback.core.dtypes import (
 from pullback.core.kernel import Kernel
 from pullback.core.op import Op
 from pullback.core.sample import Sample
-from pullback.core.settings import device, kernels
+from pullback.core.settings import device, kernels, precision
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
@@ -345,6 +345,7 @@ __all__ = [
     "pi",
     "positive",
     "pow",
+    "precision",
     "prod",
     "profile",
     "random",

@@ -10,6 +10,7 @@ from pullback.core.dtypes import Dtype, float32
 from pullback.devices import Device
 
 KERNEL_CHOICES = ("auto", "reference", "tuned", "numba-cuda")
+PRECISIONS = ("full", "tf32", "bfloat16", "float16")
 
 # Called as observer(call, run) for each op that reaches a kernel; it returns run().
 Observer = Callable[[Any, Callable[[], Any]], Any]
@@ -18,6 +19,7 @@ Observer = Callable[[Any, Callable[[], Any]], Any]
 class Settings(NamedTuple):
     device: Device = devices.CPU
     kernels: str = "auto"
+    precision: str = "full"
     # The dtype of a Python float that has no tensor beside it.
     default_float: Dtype = float32
     observers: tuple[Observer, ...] = ()
@@ -53,6 +55,18 @@ def kernels(which: str) -> contextlib.AbstractContextManager[None]:
     if which not in KERNEL_CHOICES:
         raise ValueError(f"kernels: {which!r} is not one of {KERNEL_CHOICES}")
     return changed(kernels=which)
+
+
+def precision(which: str) -> contextlib.AbstractContextManager[None]:
+    """Within the block, float32 products, convolutions and attention may round their inputs.
+
+    `which` is "tf32", "bfloat16", "float16", or the default, "full". Sums, results and variables
+    stay in float32, and gradients are taken at the precision of their forward op. It lets a GPU
+    use its tensor cores; the CPU would gain nothing, and keeps full precision.
+    """
+    if which not in PRECISIONS:
+        raise ValueError(f"precision: {which!r} is not one of {PRECISIONS}")
+    return changed(precision=which)
 
 
 def observing(observer: Observer) -> contextlib.AbstractContextManager[None]:

@@ -71,7 +71,7 @@ class Jitted:
 
     def _entry(self, form: Form, leaves: list[Any]) -> Entry:
         now = settings.current()
-        key = form, now.kernels, now.device
+        key = form, now.kernels, now.device, now.precision
         with self._lock:
             for entry in reversed(self._entries):
                 if entry.key == key and entry.reusable and entry.staged.still_holds():
@@ -200,4 +200,4 @@ class Entry:
         for (setting, owner), value in self.staged.guards:
             if setting.stored(owner) is not value:
                 found.append(f"{type(owner).__name__}.{setting.name} changed")
-        return found or ["a device or the choice of kernels changed"]
+        return found or ["a device, the precision or the choice of kernels changed"]

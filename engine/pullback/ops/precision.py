@@ -1,0 +1,14 @@
+"""How `pb.precision` reaches a kernel: as a param, which backward rules and graphs then keep."""
+
+from pullback.core import dtypes, settings
+from pullback.core.interpreter import NO_PARAMS, Params
+from pullback.core.tensor import Tensor
+
+
+def precision_params(*inputs: Tensor) -> Params:
+    """`{"precision": ...}` where it lets a kernel do anything else, and otherwise nothing."""
+    chosen = settings.current().precision
+    if chosen == "full" or inputs[0].dtype != dtypes.float32:
+        return NO_PARAMS
+    on_gpu = any(x._device is not None and x._device.kind == "cuda" for x in inputs)
+    return {"precision": chosen} if on_gpu else NO_PARAMS
