@@ -21,6 +21,7 @@ from pullback.core.interpreter import (
     Interpreter,
     Params,
     Rule,
+    SharedParams,
     Tracer,
     as_tuple,
     escaped,
@@ -55,10 +56,13 @@ class Plan:
     choice: str
     # For a kernel: from the input arrays and the output arrays to fill.
     fill: Callable[[Sequence[Any], Sequence[Any], Params], None] | None = None
-    # For a NumPy reference with one output, which is what small ops come to: the bare function.
+    # The same with its params bound, from one tuple of the inputs and the outputs, and quicker.
+    quick: Callable[[tuple[Any, ...]], None] | None = None
+    # For one output on the CPU, which is what small ops come to: `run` with its params bound.
     bare: Callable[..., Any] | None = None
-    # Whether what that function gives is known to need no check.
-    exact: bool = False
+    # Whether that may raise NumPy's warnings, and whether what it gives is known to need no check.
+    warns: bool = False
+    exact: bool = True
     # Each output's device, where they may differ.
     devices: Sequence[Device | None] | None = None
 
@@ -87,20 +91,21 @@ class Eager(Interpreter):
         else:
             key = _key(now.kernels, inputs)
         if params:
-            key += tuple(params.items())
+            key += (params,) if type(params) is SharedParams else tuple(params.items())
         try:
             plan = op._plans[key]
         except (KeyError, TypeError):
             plan = _remember(op, key, make_plan(op, inputs, params, now.kernels))
 
-        if plan.bare is None or now.observers:
+        bare = plan.bare
+        if bare is None or now.observers:
             return self._follow(plan, op, inputs, params, now.observers)
-        if count == 2 and not params:
-            data = _quiet().run(plan.bare, a._data, b._data)
+        if count == 2:
+            data = _quiet().run(bare, a._data, b._data) if plan.warns else bare(a._data, b._data)
         elif count == 1:
-            data = _quiet().run(plan.bare, a._data, **params)
+            data = _quiet().run(bare, a._data) if plan.warns else bare(a._data)
         else:
-            data = _quiet().run(plan.bare, *[x._data for x in inputs], **params)
+            data = _quiet().run(bare, *[x._data for x in inputs])
         if not plan.exact:
             given, data = data, op._conform(data, plan.outputs, CPU)
             plan.exact = op._trusted and data is given
@@ -154,9 +159,12 @@ class Eager(Interpreter):
                 target._value._data if free else device.empty(target.shape, target.dtype)
                 for target, free in zip(targets, reusable, strict=True)
             ]
-            plan.fill([x._data for x in tensors], outputs, NO_PARAMS)
+            if plan.quick is None:
+                plan.fill([x._data for x in tensors], outputs, NO_PARAMS)
+            else:
+                plan.quick((*[x._data for x in tensors], *outputs))
         for target, data in zip(targets, outputs, strict=True):
-            target._value = target._value._holding(data)
+            target._value = Tensor(data, target._spec, device, new_id())
 
     def read_setting(self, setting: Setting[Any], owner: Any) -> Any:
         return setting.stored(owner)
@@ -199,11 +207,18 @@ def make_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> P
             if (not optional or device.can_run_kernels()) and (
                 launch := kernel._bind(specs, params)
             ):
-                return _kernel_plan(
-                    op, device.launcher(launch, len(inputs)), kernel.strided, outputs, device, kind
-                )
+                launch = device.launcher(launch, len(inputs))
+                plan = _kernel_plan(op, launch, kernel.strided, outputs, device, kind)
+                if kernel._replayable and not empty:
+                    _add_shortcut(plan, functools.partial(launch, **params), kernel.strided)
+                return plan
     if reference := op._bind_reference(inputs, device or CPU, params):
-        return _reference_plan(op, reference, outputs, device)
+        plan = _reference_plan(op, reference, outputs, device)
+        if device is CPU and type(outputs) is Spec:
+            direct = op._on_host and op._on_host(*specs, **params)
+            plan.bare = direct or (functools.partial(reference, **params) if params else reference)
+            plan.warns, plan.exact = not op._only_moves, False
+        return plan
     if op.composition is not None:
         return Plan(None, outputs, device, "composition")
     raise DeviceError(
@@ -226,8 +241,7 @@ def _reference_plan(
                 raise TypeError(f"{op.name}: the reference must give {len(outputs)} arrays")
             return [op._conform(*pair, device) for pair in zip(results, outputs, strict=True)]
 
-    bare = device is CPU and type(outputs) is Spec
-    return Plan(run, outputs, device, "reference", bare=reference if bare else None)
+    return Plan(run, outputs, device, "reference")
 
 
 def _kernel_plan(
@@ -265,6 +279,30 @@ def _kernel_plan(
         return results[0] if type(outputs) is Spec else results
 
     return Plan(run, outputs, device, kind, fill)
+
+
+def _add_shortcut(plan: Plan, launch: Launcher, strided: bool) -> None:
+    assert plan.device is not None
+    quick = plan.quick = plan.device.shortcut(launch, strided)
+    if quick is None:
+        return
+    makers = [plan.device.allocator(spec.shape, spec.dtype) for spec in as_tuple(plan.outputs)]
+    first = makers[0]
+
+    def one(*arrays: Any) -> Any:
+        result = first()
+        quick((*arrays, result))
+        return result
+
+    def several(*arrays: Any, **_: Any) -> Any:
+        results = [make() for make in makers]
+        quick((*arrays, *results))
+        return results
+
+    if type(plan.outputs) is Spec:
+        plan.bare = one
+    else:
+        plan.run = several
 
 
 def _key(which: str, inputs: Sequence[Tensor]) -> tuple[Any, ...]:

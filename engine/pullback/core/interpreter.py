@@ -23,6 +23,13 @@ Params = Mapping[str, Any]
 NO_PARAMS: Params = {}
 
 
+class SharedParams(dict[str, Any]):
+    """Params that come from a cache and never change, so their identity can find a plan."""
+
+    __slots__ = ()
+    __hash__ = object.__hash__  # type: ignore[assignment]
+
+
 class _Purpose(str):
     """A use of a value that drops no gradient by accident, and so counts as false."""
 

@@ -68,6 +68,10 @@ class Op:
     _trusted = False
     # Whether it raises on bad values, such as labels, and so must run even if nothing uses it.
     _checks_values = False
+    # Whether its reference does no arithmetic, and so cannot warn of an overflow.
+    _only_moves = False
+    # From specs and params to a quicker reference for just those on NumPy arrays, or to None.
+    _on_host: Function | None = None
 
     def __init__(
         self,

@@ -69,6 +69,8 @@ class Spec:
 def as_ints(value: Any, what: str) -> tuple[int, ...]:
     """An integer or a sequence of them, as a tuple."""
     try:
+        if type(value) is tuple:
+            return tuple(map(operator.index, value))
         items = (
             value if isinstance(value, Iterable) and getattr(value, "ndim", None) != 0 else (value,)
         )
@@ -80,7 +82,7 @@ def as_ints(value: Any, what: str) -> tuple[int, ...]:
 def as_shape(shape: ShapeLike, name: str = "") -> Shape:
     prefix = f"{name}: " if name else ""
     sizes = as_ints(shape, prefix + "a shape")
-    if any(size < 0 for size in sizes):
+    if sizes and min(sizes) < 0:
         raise ShapeError(f"{prefix}the shape {sizes} has a negative size")
     return sizes
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
@@ -53,11 +54,22 @@ class Device(str, ABC):
     def address(self, array: Array) -> int: ...
 
     @abstractmethod
-    def record(self, launch: Callable[[], None], borrowed: Sequence[Array]) -> Callable[[], None]:
-        """A function that makes the launches of `launch`, on the same memory. None is made now.
+    def record(
+        self, launchers: Sequence[Callable[[], None]], borrowed: Sequence[Array]
+    ) -> Callable[[], None]:
+        """A function that makes the launches of `launchers`, on the same memory. None is made now.
 
         It keeps that memory alive, apart from the `borrowed` arrays.
         """
+
+    def shortcut(
+        self, launcher: Callable[..., None], strided: bool
+    ) -> Callable[[tuple[Array, ...]], None] | None:
+        """A quicker way to call a launcher that could be recorded, on one set of shapes."""
+        return None
+
+    def allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
+        return functools.partial(self.empty, shape, dtype)
 
     def addresses(self, arrays: Sequence[Array]) -> tuple[int, ...] | None:
         """What a recording depends on, or None if an array has gaps or another order."""

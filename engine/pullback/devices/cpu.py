@@ -37,11 +37,22 @@ class Cpu(Device):
         return np.errstate(all="ignore")
 
     address = staticmethod(memory.address)
+    allocator = staticmethod(memory.allocator)
 
-    def record(self, launch: Callable[[], None], borrowed: Sequence[Array]) -> Callable[[], None]:
-        from pullback_kernels.runtime.cpu import pool
+    def record(
+        self, launchers: Sequence[Callable[[], None]], borrowed: Sequence[Array]
+    ) -> Callable[[], None]:
+        from pullback_kernels.runtime.cpu.recording import Recording
 
-        return pool.Recording(launch, borrowed)
+        return Recording(launchers, borrowed=borrowed).replay
+
+    def shortcut(
+        self, launcher: Callable[..., None], strided: bool
+    ) -> Callable[[tuple[Array, ...]], None]:
+        from pullback_kernels.elementwise.cpu_fill import contiguous
+        from pullback_kernels.runtime.cpu.recording import shortcut
+
+        return shortcut(launcher if strided else lambda *xs: launcher(*map(contiguous, xs)))
 
     def owns(self, root: Array) -> bool:
         return bool(root.flags.writeable and (root.flags.owndata or memory.is_pooled(root)))

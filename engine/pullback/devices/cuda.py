@@ -73,6 +73,14 @@ def _parameter_names(kernel: Any) -> list[str] | None:
     return list(inspect.signature(kernel.py_func).parameters) if hasattr(kernel, "forall") else None
 
 
+def _in_turn(launchers: Sequence[Callable[[], None]]) -> Callable[[], None]:
+    def launch() -> None:
+        for launcher in launchers:
+            launcher()
+
+    return launch
+
+
 class Gpu(_Cuda):
     def __init__(self, name: str) -> None:
         try:
@@ -101,8 +109,10 @@ class Gpu(_Cuda):
         # Memory that another library lent is of another class.
         return root.base is None and type(root.data.mem).__name__ in ("PooledMemory", "Memory")
 
-    def record(self, launch: Callable[[], None], borrowed: Sequence[Array]) -> Callable[[], None]:
-        return faults.rearming(lambda: cuda.gpu.capture(self.card, launch))
+    def record(
+        self, launchers: Sequence[Callable[[], None]], borrowed: Sequence[Array]
+    ) -> Callable[[], None]:
+        return faults.rearming(lambda: cuda.gpu.capture(self.card, _in_turn(launchers)))
 
     def synchronize(self) -> None:
         self.xp.cuda.Device(self.card).synchronize()
@@ -127,13 +137,15 @@ class Simulator(_Cuda):
     def owns(self, root: Array) -> bool:
         return root.base is None
 
-    def record(self, launch: Callable[[], None], borrowed: Sequence[Array]) -> Callable[[], None]:
+    def record(
+        self, launchers: Sequence[Callable[[], None]], borrowed: Sequence[Array]
+    ) -> Callable[[], None]:
         """It launches again each time, and refuses what a GPU could not capture."""
         from pullback_kernels.runtime import sim
 
         def replay() -> None:
             before = sim.transfers
-            launch()
+            _in_turn(launchers)()
             if sim.transfers != before:
                 raise cuda.KernelError(
                     "a launcher that is captured in a graph read from the device"

@@ -168,9 +168,8 @@ class _Stretch:
         self.outputs = [v for node, _ in pairs for v in node.outputs if v not in frame.fixed]
         self.recordings: dict[tuple[Any, ...], Callable[[], None] | None] = {}
 
-    def _launch_each(self) -> None:
-        for node, plan in self.pairs:
-            self.frame.launch(node, plan)
+    def _launchers(self) -> list[Callable[[], None]]:
+        return [functools.partial(self.frame.launch, *pair) for pair in self.pairs]
 
     def run(self) -> None:
         for value in self.outputs:
@@ -178,12 +177,13 @@ class _Stretch:
         arrays = [self.frame.passing[value] for value in self.moving]
         key = self.device.addresses(arrays)
         if key is None or key not in self.recordings:
-            self._launch_each()
+            for launcher in self._launchers():
+                launcher()
             if len(self.recordings) >= MOST_RECORDINGS:
                 del self.recordings[next(iter(self.recordings))]
             if key is not None:
                 self.recordings[key] = None
             return
-        replay = self.recordings.pop(key) or self.device.record(self._launch_each, arrays)
+        replay = self.recordings.pop(key) or self.device.record(self._launchers(), arrays)
         self.recordings[key] = replay
         replay()

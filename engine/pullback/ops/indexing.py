@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback.core import convert, dtypes
 from pullback.core.dtypes import KINDS
-from pullback.core.interpreter import top
+from pullback.core.interpreter import SharedParams, top
 from pullback.core.spec import Shape, Spec, broadcast
 from pullback.core.tensor import Operand, Tensor
 from pullback.errors import DtypeError, ShapeError
@@ -39,7 +39,7 @@ class _Index(NamedTuple):
 
 
 def getitem(x: Operand, key: Any) -> Tensor:
-    tensor = x._tensor()
+    tensor = x if type(x) is Tensor else x._tensor()
     if type(key) is int:
         return top().apply(slice_op, (tensor,), _row(tensor._spec, key))
     index = _parse(tensor._spec, _entries(tensor, key))
@@ -52,8 +52,8 @@ def getitem(x: Operand, key: Any) -> Tensor:
 
 
 @functools.lru_cache(maxsize=4096)
-def _row(x: Spec, number: int) -> dict[str, Key]:
-    return {"key": _parse(x, [number]).key}
+def _row(x: Spec, number: int) -> SharedParams:
+    return SharedParams(key=_parse(x, [number]).key)
 
 
 def setitem(x: Operand, key: Any, value: Any) -> None:

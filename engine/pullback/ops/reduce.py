@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback.core import convert, dtypes
 from pullback.core.dtypes import KINDS, Dtype
-from pullback.core.interpreter import top
+from pullback.core.interpreter import SharedParams, top
 from pullback.core.op import Op
 from pullback.core.sample import Sample
 from pullback.core.spec import Shape, ShapeLike, Spec, as_axes, as_axis, as_ints
@@ -28,7 +28,7 @@ LEAST_TUNED_SIZE = 1 << 15
 
 def reduction(name: str, kinds: str, *, needs_elements: bool = False, **record: Any) -> Op:
     """An op with the params `axes`, which is sorted, and `keepdims`."""
-    result = record.pop("result", None)
+    result, on_host = record.pop("result", None), record.pop("on_host", None)
 
     def infer(x: Spec, *, axes: Shape, keepdims: bool) -> Spec:
         dtypes.require(kinds, x=x.dtype)
@@ -43,7 +43,7 @@ def reduction(name: str, kinds: str, *, needs_elements: bool = False, **record: 
         return op(x, axes=tuple(axis + 1 for axis in axes), keepdims=keepdims)
 
     op: Op = Op(name, infer, batch=batch, **{"samples": _samples(needs_elements), **record})
-    return builtin(op)
+    return builtin(op, on_host=on_host)
 
 
 def reduce_with(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
@@ -53,8 +53,8 @@ def reduce_with(op: Op, x: Tensor, axis: Axes, keepdims: bool) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1024)
-def _params(name: str, axis: Axes, ndim: int, keepdims: bool) -> dict[str, Any]:
-    return {"axes": tuple(sorted(as_axes(name, axis, ndim))), "keepdims": bool(keepdims)}
+def _params(name: str, axis: Axes, ndim: int, keepdims: bool) -> SharedParams:
+    return SharedParams(axes=tuple(sorted(as_axes(name, axis, ndim))), keepdims=bool(keepdims))
 
 
 def _kept(shape: Shape, axes: Shape) -> Shape:
@@ -107,6 +107,7 @@ sum_op = reduction(
     backward=lambda dy, x, *, axes, keepdims: broadcast_to(with_axes_kept(dy, x, axes), x.shape),
     keeps=(),
     linear=True,
+    on_host=lambda x, **params: reference.short_sum(x.shape, x.dtype, **params),
     **_tuned("sum"),
 )
 max_op = reduction("max", "biuf", needs_elements=True, backward=_extremum_backward, **_tuned("max"))
@@ -124,6 +125,8 @@ def accumulated(name: str, x: Any, dtype: Any) -> Tensor:
 
 def sum(x: Any, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The sum over these axes, by default all. Long float32 sums do not lose accuracy."""
+    if axis is None and dtype is None and type(x) is Tensor and x._spec.inexact:
+        return top().apply(sum_op, (x,), _params("sum", None, x._spec.ndim, keepdims))
     return reduce_with(sum_op, accumulated("sum", x, dtype), axis, keepdims)
 
 

@@ -14,13 +14,20 @@ AnyOp = TypeVar("AnyOp", bound=Op)
 BUILTIN: dict[str, Op] = {}
 
 # The families whose launchers never compute or wait in Python. See `Kernel._replayable`.
-_ON_BOTH = {"attention", "conv", "matmul", "norm", "pool", "reduce", "softmax"}
-_ONLY_LAUNCH = {"cpu": _ON_BOTH, "cuda": _ON_BOTH | {"loss", "lstm"}}
+_ONLY_LAUNCH = {"attention", "conv", "loss", "lstm", "matmul", "norm", "pool", "reduce", "softmax"}
 
 
-def builtin(op: AnyOp, *, checks_values: bool = False) -> AnyOp:
+def builtin(
+    op: AnyOp,
+    *,
+    checks_values: bool = False,
+    only_moves: bool = False,
+    on_host: Callable[..., Any] | None = None,
+) -> AnyOp:
+    """The options are explained in `Op`."""
     assert op.name not in BUILTIN, op.name
     BUILTIN[op.name], op._trusted, op._checks_values = op, True, checks_values
+    op._only_moves, op._on_host = only_moves, on_host
     return op
 
 
@@ -50,7 +57,7 @@ def tuned(
     for kind, pays in ("cpu", pays_on_cpu), ("cuda", None):
         path = f"pullback_kernels.{family}.{kind}:{name}"
         kernel = Kernel(path, dtypes=(float32, float64), accepts=floats, pays=pays, strided=strided)
-        kernel._replayable, kernels[kind] = family in _ONLY_LAUNCH[kind], kernel
+        kernel._replayable, kernels[kind] = family in _ONLY_LAUNCH, kernel
     return kernels
 
 

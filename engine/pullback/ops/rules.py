@@ -11,6 +11,8 @@ from pullback.ops.shape import broadcast_to
 
 def sum_to(gradient: Tensor, like: Tensor | Spec) -> Tensor:
     """The gradient of something that was broadcast: summed back to its shape, and in its dtype."""
+    if gradient._spec is (like._spec if isinstance(like, Tensor) else like):
+        return gradient
     if gradient.shape != like.shape:
         extra = gradient.ndim - like.ndim
         spread = (i for i, size in enumerate(like.shape, extra) if size != gradient.shape[i])

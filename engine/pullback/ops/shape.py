@@ -3,13 +3,14 @@
 import functools
 import itertools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback.core import convert, dtypes
-from pullback.core.interpreter import top
+from pullback.core.interpreter import SharedParams, top
 from pullback.core.op import Op
 from pullback.core.sample import Sample
 from pullback.core.spec import Shape, ShapeLike, Spec, as_axes, as_axis, as_ints, as_shape
@@ -41,7 +42,9 @@ reshape_op: Op = builtin(
             Sample(np.ones((0, 3)), shape=(3, 0, 2)),
             Sample(np.ones(6), shape=(4, 2)).raises(ShapeError),
         ],
-    )
+    ),
+    only_moves=True,
+    on_host=lambda x, *, shape: operator.methodcaller("reshape", shape),
 )
 
 
@@ -60,7 +63,7 @@ def _reshape_params(x: Spec, shape: Any) -> dict[str, Shape]:
     sizes = as_ints(shape, "reshape: the shape")
     if sizes.count(-1) == 1 and (known := -math.prod(sizes)) > 0 and x.size % known == 0:
         sizes = tuple(x.size // known if size == -1 else size for size in sizes)
-    return {} if sizes == x.shape else {"shape": sizes}
+    return {} if sizes == x.shape else SharedParams(shape=sizes)
 
 
 def _infer_permute(x: Spec, *, axes: Shape) -> Spec:
@@ -86,7 +89,9 @@ permute_dims_op: Op = builtin(
             Sample(rng.normal(size=(2, 3, 4)), axes=(2, 0, 1)),
             Sample(np.ones((2, 3)), axes=(0,)).raises(AxisError),
         ],
-    )
+    ),
+    only_moves=True,
+    on_host=lambda x, *, axes: operator.methodcaller("transpose", axes),
 )
 
 
@@ -100,9 +105,14 @@ def permute_dims(x: Any, /, axes: ShapeLike) -> Tensor:
 def matrix_transpose(x: Any, /) -> Tensor:
     """Swaps the last two axes."""
     x = convert.tensor("matrix_transpose", x)
-    if x.ndim < 2:
+    if x._spec.ndim < 2:
         raise ShapeError(f"matrix_transpose: needs two axes or more, but the shape is {x.shape}")
-    return permute_dims_op(x, axes=(*range(x.ndim - 2), x.ndim - 1, x.ndim - 2))
+    return top().apply(permute_dims_op, (x,), _last_two_swapped(x._spec.ndim))
+
+
+@functools.cache
+def _last_two_swapped(ndim: int) -> SharedParams:
+    return SharedParams(axes=(*range(ndim - 2), ndim - 1, ndim - 2))
 
 
 def moveaxis(x: Any, source: ShapeLike, destination: ShapeLike, /) -> Tensor:
@@ -159,6 +169,18 @@ def _broadcast_batch(_: Any, x: Tensor, *, shape: Shape) -> Tensor:
     return broadcast_to(padded, (x.shape[0], *shape))
 
 
+def _broadcast_on_host(x: Spec, *, shape: Shape) -> Any:
+    """NumPy's own function costs several small ops."""
+    dense = np.broadcast_to(np.empty(x.shape, x.dtype), shape).strides if x.size < 4096 else None
+
+    def broadcast(array: Any) -> Any:
+        if dense is None or not array.size or not array.flags.c_contiguous:
+            return np.broadcast_to(array, shape)
+        return np.ndarray(shape, array.dtype, array, 0, dense)
+
+    return broadcast
+
+
 broadcast_to_op = builtin(
     Op(
         "broadcast_to",
@@ -173,7 +195,9 @@ broadcast_to_op = builtin(
             Sample(rng.normal(size=()), shape=(0, 2)),
             Sample(np.ones(3), shape=(3, 2)).raises(ShapeError),
         ],
-    )
+    ),
+    only_moves=True,
+    on_host=_broadcast_on_host,
 )
 
 

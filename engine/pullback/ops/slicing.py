@@ -4,6 +4,7 @@ A key has an entry for each axis, an int or a range, with None for each new axis
 """
 
 import functools
+import operator
 from typing import Any
 
 import numpy as np
@@ -38,6 +39,15 @@ def _numpy_key(key: Key) -> tuple[Any, ...]:
     return *(as_slice(part) if isinstance(part, range) else part for part in key), ...
 
 
+def _shortened(x: Spec, key: Key) -> Key:
+    """Without the entries at its end that take a whole axis."""
+    for size in reversed(x.shape):
+        if key[-1] != range(size):
+            break
+        key = key[:-1]
+    return key
+
+
 def _whole_batch(x: Tensor, key: Key) -> Key:
     return range(x.shape[0]), *key
 
@@ -56,7 +66,9 @@ slice_op: Op = builtin(
             Sample(rng.normal(size=(2, 3)), key=(0, 2)),
             Sample(rng.normal(size=3), key=(range(0),)),
         ],
-    )
+    ),
+    only_moves=True,
+    on_host=lambda x, *, key: operator.itemgetter(_numpy_key(_shortened(x, key))),
 )
 
 

@@ -42,9 +42,10 @@ from pullback_kernels.attention.cpu_softmax import (
 )
 from pullback_kernels.attention.layout import MaskSteps, Steps, mask_steps, with_steps
 from pullback_kernels.elementwise.cpu_fill import contiguous
-from pullback_kernels.runtime.cpu import host, memory
+from pullback_kernels.runtime.cpu import host
 from pullback_kernels.runtime.cpu.jit import helper
 from pullback_kernels.runtime.cpu.kernel import Kernel
+from pullback_kernels.runtime.cpu.launches import workspace
 from pullback_kernels.runtime.cpu.pointers import recast
 
 Array = NDArray[Any]
@@ -74,7 +75,7 @@ def _arguments(plan: Plan, scale: float, masks: list[Array], *operands: Array) -
     return [
         plan,
         make_tables(dtype, plan.depth_step, plan.value_step),
-        memory.empty((plan.tasks * plan.overflow,), dtype),
+        workspace((plan.tasks * plan.overflow,), dtype),
         np.array([scale, np.finfo(dtype).min], dtype),
         mask,
         mask_steps(mask),

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import struct
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -18,7 +17,7 @@ from pullback_kernels.elementwise.cpu_primitives import EMITTERS
 from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.elementwise.layout import Access, Layout, Shape, Strided, collapse
 from pullback_kernels.runtime.cpu import host, native, pool, simd
-from pullback_kernels.runtime.cpu.memory import address
+from pullback_kernels.runtime.cpu.launches import launch
 from pullback_kernels.runtime.cpu.pointers import Pointer, gather, load, pointer_to, store
 from pullback_kernels.runtime.cpu.simd import INT64, Local, Value
 
@@ -37,10 +36,8 @@ def supports(formula: Formula) -> bool:
 
 def run(formula: Formula, *arrays: Any) -> None:
     """`arrays` are the inputs, of any strides, and then the outputs."""
-    launch = prepare(
-        formula, arrays[-1].shape, described(arrays[: len(formula.inputs)]), Loop, math.inf
-    )
-    launch.start(arrays)
+    inputs = described(arrays[: len(formula.inputs)])
+    prepare(formula, arrays[-1].shape, inputs, Loop, math.inf).start(arrays)
 
 
 def described(inputs: Sequence[Any]) -> tuple[Strided, ...]:
@@ -52,15 +49,13 @@ def described(inputs: Sequence[Any]) -> tuple[Strided, ...]:
 class Launch(NamedTuple):
     function: int
     tasks: int
-    pack: Any
-    geometry: bytes
+    geometry: tuple[int, ...]
 
-    def arguments(self, arrays: Sequence[Any]) -> bytes:
-        words = [address(x) if type(x) is np.ndarray else x.tobytes() for x in arrays]
-        return self.pack(*words) + self.geometry
+    def words(self, arrays: Sequence[Any]) -> list[Any]:
+        return [*arrays, *self.geometry]
 
     def start(self, arrays: Sequence[Any]) -> None:
-        pool.run(self.function, self.tasks, self.arguments(arrays), arrays)
+        launch(self.function, self.tasks, self.words(arrays))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -75,10 +70,7 @@ def prepare(
     geometry = [size, chunk, *layout.shape, *(s for i in layout.moving for s in layout.strides[i])]
     key = repr((formula, layout.access, len(layout.shape), loop.__name__))
     function = native.load("elementwise", key, lambda: module(formula, layout, loop))
-    arrays = len(formula.inputs) + len(formula.outputs)
-    codes = (["q" if strided else "8s" for strided in inputs] + ["q"] * arrays)[:arrays]
-    pack = struct.Struct("=" + "".join(codes)).pack
-    return Launch(function, -(-size // chunk), pack, np.array(geometry, np.int64).tobytes())
+    return Launch(function, -(-size // chunk), tuple(geometry))
 
 
 def module(formula: Formula, layout: Layout, loop: type[Loop]) -> Any:

@@ -3,8 +3,6 @@
 import math
 from typing import Any
 
-import numpy as np
-
 from pullback_kernels.elementwise import cpu
 from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.runtime.cpu.simd import Value
@@ -21,11 +19,11 @@ class Epilogue:
     def __init__(self, formula: Formula, *arrays: Any) -> None:
         self.formula, self.arrays = formula, arrays
 
-    def native(self) -> tuple[int, Any]:
+    def native(self) -> tuple[int, list[Any]]:
         """A function of (first element, end, words), and those words."""
         inputs = cpu.described(self.arrays[: len(self.formula.inputs)])
         launch = cpu.prepare(self.formula, self.arrays[-1].shape, inputs, _Span, math.inf)
-        return launch.function, np.frombuffer(launch.arguments(self.arrays), np.int64)
+        return launch.function, launch.words(self.arrays)
 
     def run_alone(self) -> None:
         """For a product that has no finished part until it ends."""

@@ -3,12 +3,11 @@
 import functools
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from pullback_kernels.elementwise import cpu
 from pullback_kernels.elementwise.formula import Dtype, Formula
-from pullback_kernels.runtime.cpu import memory
+from pullback_kernels.runtime.cpu.launches import workspace
 
 
 @functools.cache
@@ -16,15 +15,19 @@ def _copy(dtype: Dtype) -> Formula:
     return Formula("copy", (dtype,), [], (0,))
 
 
-def _filled(source: Any, shape: tuple[int, ...]) -> NDArray[Any]:
-    target = memory.empty(shape, source.dtype)
-    cpu.run(_copy(source.dtype), source, target)
+def assign(target: NDArray[Any], source: Any) -> NDArray[Any]:
+    """`target[...] = source`, for a contiguous target."""
+    cpu.run(_copy(target.dtype), source, target)
     return target
 
 
+def clear(target: NDArray[Any]) -> NDArray[Any]:
+    return assign(target, target.dtype.type(0))
+
+
 def contiguous(x: NDArray[Any]) -> NDArray[Any]:
-    return x if x.flags.c_contiguous else _filled(x, x.shape)
+    return x if x.flags.c_contiguous else assign(workspace(x.shape, x.dtype), x)
 
 
 def zeros(shape: tuple[int, ...], dtype: Dtype) -> NDArray[Any]:
-    return _filled(np.zeros((), dtype)[()], shape)
+    return clear(workspace(shape, dtype))

@@ -12,7 +12,8 @@ from pullback_kernels.elementwise import cpu
 from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.elementwise.layout import Access, Layout, Shape, summed_into
 from pullback_kernels.reduce import cpu as reduce
-from pullback_kernels.runtime.cpu import memory, simd
+from pullback_kernels.runtime.cpu import simd
+from pullback_kernels.runtime.cpu.launches import workspace
 from pullback_kernels.runtime.cpu.pointers import Pointer, first_lanes, load, store
 from pullback_kernels.runtime.cpu.simd import Value
 
@@ -28,7 +29,7 @@ def run(formula: Formula, shape: Shape, axes: Shape, *arrays: Any) -> None:
     launch = cpu.prepare(
         formula, shape, inputs, _Summing, math.prod(shape) / sums.size / LEAST_TERMS
     )
-    partials = memory.empty((launch.tasks, sums.size), WIDE)
+    partials = workspace((launch.tasks, sums.size), WIDE)
     launch.start([*others, partials])
     reduce.sum(partials, sums, axes=(0,), keepdims=False)
 

@@ -27,7 +27,8 @@ def _strong_multiply_on_host(a: Array, b: Array) -> Array:
     return product if probe == probe else _strong_multiply(np, a, b)
 
 
-_vdot = inspect.unwrap(np.vdot)  # without the dispatch to other array libraries
+# Without the dispatch to other array libraries.
+_vdot, _where = inspect.unwrap(np.vdot), inspect.unwrap(np.where)
 
 
 def _astype(dtype: Any, x: Array) -> Array:
@@ -72,6 +73,8 @@ def _function(step: Step, xp: Any) -> Callable[..., Array]:
         return _strong_multiply_on_host
     if step.primitive in _DEFINED_HERE:
         return functools.partial(_DEFINED_HERE[step.primitive], xp)
+    if step.primitive == "where" and xp is np:
+        return _where
     return getattr(xp, step.primitive)
 
 

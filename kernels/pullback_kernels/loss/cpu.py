@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from pullback_kernels.loss.reference import BAD_LABEL
 from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.kernel import share, specialized
+from pullback_kernels.runtime.cpu.launches import require_within
 from pullback_kernels.runtime.cpu.lines import Row, boxed
 from pullback_kernels.runtime.cpu.simd import fma, select
 from pullback_kernels.runtime.cpu.vector_math import log
@@ -19,7 +20,7 @@ LEAST_WORK = 1 << 13
 
 
 def cross_entropy(logits: Array, labels: Array, losses: Array, *, smoothing: float = 0.0) -> None:
-    BAD_LABEL.clamp(labels, 0, logits.shape[-1])
+    require_within(BAD_LABEL, labels, 0, logits.shape[-1])
     _launch(_forward, smoothing, logits, labels, losses)
 
 

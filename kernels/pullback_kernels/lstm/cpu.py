@@ -13,14 +13,17 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback_kernels.elementwise.cpu_fill import assign, clear, contiguous
 from pullback_kernels.lstm.cpu_cell import advance, retreat
 from pullback_kernels.lstm.cpu_rounds import claim, finish, new_board, wait_for
 from pullback_kernels.matmul import cpu_tile
-from pullback_kernels.runtime.cpu import host, memory, pool, simd
+from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.jit import helper
 from pullback_kernels.runtime.cpu.kernel import share, specialized
+from pullback_kernels.runtime.cpu.launches import workspace
 from pullback_kernels.runtime.cpu.pointers import load, recast, store
 from pullback_kernels.runtime.cpu.pool import call_address
+from pullback_kernels.runtime.cpu.simd import BOOL
 
 Array = NDArray[Any]
 
@@ -64,7 +67,7 @@ def lstm(z: Array, wh: Array, h0: Array, c0: Array, *rest: Array, reverse: bool)
     *mask, hiddens, cells, gates = rest
     lanes = host.lanes(z.itemsize)
     plan, offsets = _plan(z.dtype, *hiddens.shape, reverse, False)
-    weights = memory.empty((plan.panels, plan.panel_size), z.dtype)
+    weights = workspace((plan.panels, plan.panel_size), z.dtype)
     _pack(lanes)(plan.parts, plan, wh, weights)
     _forward(lanes)(
         *(plan.parts, plan, offsets, new_board(plan.parts), weights, _active(mask, plan)),
@@ -74,14 +77,14 @@ def lstm(z: Array, wh: Array, h0: Array, c0: Array, *rest: Array, reverse: bool)
 
 def lstm_bp(dhiddens: Array, dcells: Array, dgates: Array, *rest: Array, reverse: bool) -> None:
     *saved, dz, dh0, dc0 = rest
-    wh, cells, gates, c0, *mask = map(np.ascontiguousarray, saved)
+    wh, cells, gates, c0, *mask = map(contiguous, saved)
     incoming, pitches = zip(*map(_as_rows, (dhiddens, dcells, dgates)), strict=True)
     lanes = host.lanes(dz.itemsize)
     plan, offsets = _plan(dz.dtype, *cells.shape, not reverse, True)
-    weights = memory.empty((plan.panels, plan.panel_size), dz.dtype)
+    weights = workspace((plan.panels, plan.panel_size), dz.dtype)
     _pack_transposed(lanes)(plan.parts, plan, wh, weights)
-    dh0.fill(0)
-    dc0.fill(0)
+    clear(dh0)
+    clear(dc0)
     _backward(lanes)(
         *(plan.parts, plan, offsets, new_board(plan.parts), weights, _active(mask, plan)),
         *(_Pitches(*pitches), *incoming, cells, gates, c0, dz, dh0, dc0),
@@ -89,14 +92,14 @@ def lstm_bp(dhiddens: Array, dcells: Array, dgates: Array, *rest: Array, reverse
 
 
 def _active(mask: list[Array], plan: _Plan) -> Array:
-    return mask[0] if mask else np.ones((plan.steps, plan.batch), bool)
+    return mask[0] if mask else assign(workspace((plan.steps, plan.batch), BOOL), np.True_)
 
 
 def _as_rows(gradient: Array) -> tuple[Array, int]:
     """The gradient of an unused output is a broadcast zero, for which one row serves."""
     if any(gradient.strides[:2]):
-        return np.ascontiguousarray(gradient), gradient.shape[2]
-    return np.ascontiguousarray(gradient[0, 0]), 0
+        return contiguous(gradient), gradient.shape[2]
+    return contiguous(gradient[0, 0]), 0
 
 
 @functools.lru_cache(maxsize=512)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback_kernels.elementwise.cpu_fill import zeros
 from pullback_kernels.runtime.cpu.atomics import (
     atomic_add,
     atomic_read,
@@ -25,7 +26,7 @@ SPINS_BEFORE_YIELDING = 256
 
 def new_board(parts: int) -> NDArray[np.int64]:
     """Counters on lines of their own: the parts finished, then the rounds claimed of each part."""
-    return np.zeros((parts + 1) * LINE, np.int64)
+    return zeros(((parts + 1) * LINE,), np.dtype(np.int64))
 
 
 @helper

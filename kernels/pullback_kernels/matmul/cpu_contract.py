@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from pullback_kernels.elementwise.cpu_epilogue import Epilogue
 from pullback_kernels.matmul.contraction import MOST_DEPTH, MOST_ROWS, Job, Plan
 from pullback_kernels.reduce import cpu as reduce
-from pullback_kernels.runtime.cpu import host, memory, simd
+from pullback_kernels.runtime.cpu import host, simd
 from pullback_kernels.runtime.cpu.jit import helper
 from pullback_kernels.runtime.cpu.kernel import specialized
+from pullback_kernels.runtime.cpu.launches import workspace
 from pullback_kernels.runtime.cpu.pointers import address_of, gather, load, prefetch, recast, store
 from pullback_kernels.runtime.cpu.pool import call_address
 
@@ -33,13 +34,13 @@ def contract(
     c: NDArray[Any],
     then: Epilogue | None = None,
 ) -> None:
-    out = c if plan.partials == 1 else memory.empty((plan.partials, c.size), c.dtype)
+    out = c if plan.partials == 1 else workspace((plan.partials, c.size), c.dtype)
     inside = then is not None and plan.partials == 1 and len(plan.jobs) == len(plan.starts) - 1
     _contract(host.lanes(c.itemsize))(
         len(plan.starts) - 1,
         *(plan.jobs, plan.starts, plan.batches, plan.column_stride),
-        *(a, b, 0 if bias is None else memory.address(bias), c.itemsize, out),
-        *(then.native() if then and inside else (0, plan.starts)),
+        *(a, b, int(bias is not None), c if bias is None else bias, out),
+        *(then.native() if then and inside else (0, [])),
     )
     if out is not c:
         reduce.sum(out, c, axes=(0,), keepdims=False)
@@ -115,8 +116,8 @@ def _contract(lanes: int) -> Callable[..., None]:
         stride: int,
         a: Any,
         b: Any,
-        bias: int,
-        itemsize: int,
+        has_bias: int,
+        bias: Any,
         c: Any,
         epilogue: int,
         words: Any,
@@ -168,8 +169,8 @@ def _contract(lanes: int) -> Callable[..., None]:
                             start, start_rows = 0, bias_rows
                             if adds:
                                 start, start_rows = address_of(out + j), c_rows + i
-                            elif bias:
-                                start = bias + (shifts[3] + job.first_column + j) * itemsize
+                            elif has_bias:
+                                start = address_of(bias + (shifts[3] + job.first_column + j))
                             call_address(
                                 tile, left, a_rows + i, a_depths, depth, panel, step,
                                 out + j, c_rows + i, job.columns - j, start, start_rows,

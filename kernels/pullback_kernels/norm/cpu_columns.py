@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from pullback_kernels.runtime.cpu import host, memory, pool, simd
+from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.kernel import share, specialized
+from pullback_kernels.runtime.cpu.launches import workspace
 from pullback_kernels.runtime.cpu.lines import FLOAT64, READ_AHEAD, RUN, Place, Row, boxed
 from pullback_kernels.runtime.cpu.simd import Local, Value, fma
 
@@ -51,8 +52,8 @@ def batch_norm_bp(
 
 def _launch(count: int, x: Array, dy: Array, out: Array, eps: float, *by_channel: Array) -> None:
     cut, lanes = _cut(x.size, x.shape[-1]), host.lanes(x.itemsize)
-    sums = memory.empty((cut.tasks, count, cut.width), FLOAT64)
-    coefficients = memory.empty((COEFFICIENTS, cut.width), x.dtype)
+    sums = workspace((cut.tasks, count, cut.width), FLOAT64)
+    coefficients = workspace((COEFFICIENTS, cut.width), x.dtype)
     _sum_columns(count, lanes)(cut.tasks, cut, x, dy, sums)
     _solve(count, lanes)(1, cut, boxed(eps), x, sums, coefficients, *by_channel)
     _write(count == BACKWARD_SUMS, lanes)(cut.tasks, cut, x, dy, coefficients, out)

@@ -10,8 +10,9 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from pullback_kernels.runtime.cpu import host, memory, pool, simd
+from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.kernel import share, specialized
+from pullback_kernels.runtime.cpu.launches import workspace
 from pullback_kernels.runtime.cpu.lines import FLOAT64, RUN, Place, Row, boxed
 from pullback_kernels.runtime.cpu.pointers import Pointer
 from pullback_kernels.runtime.cpu.simd import Value, fma
@@ -65,7 +66,7 @@ def _pull(
     centers: bool, x: Array, gain: Array, dy: Array, gradients: tuple[Array, ...], eps: float
 ) -> None:
     cut, lanes = _cut(x, per_thread=2), VECTORS * host.lanes(x.itemsize)
-    runs, sums = (memory.empty((cut.tasks, 2, cut.pitch), each) for each in (x.dtype, FLOAT64))
+    runs, sums = (workspace((cut.tasks, 2, cut.pitch), each) for each in (x.dtype, FLOAT64))
     _backward(centers, lanes)(cut.tasks, cut, boxed(eps), x, gain, dy, gradients[0], runs, sums)
     _add_tasks(centers, lanes)(1, cut, sums, gradients[1], gradients[-1])
 

@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback_kernels.reduce.layout import passes
-from pullback_kernels.runtime.cpu import host, memory, pool, simd
+from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.kernel import share, specialized
+from pullback_kernels.runtime.cpu.launches import workspace
 from pullback_kernels.runtime.cpu.pointers import Pointer, load, prefetch, store
 
 BAND = 1024
@@ -41,7 +42,7 @@ class _Cut(NamedTuple):
 def _reduce(kind: str, x: NDArray[Any], out: NDArray[Any], *, axes: Any, keepdims: bool) -> None:
     *earlier, last = _cuts(x.shape, axes)
     for cut in earlier:
-        partial = memory.empty((cut.outer, cut.parts, cut.inner), x.dtype)
+        partial = workspace((cut.outer, cut.parts, cut.inner), x.dtype)
         _launch(kind, cut, x, partial)
         x = partial
     _launch(kind, last, x, out)

@@ -1,5 +1,7 @@
 """Reductions by the array library. `axes` is sorted and not negative."""
 
+import functools
+import math
 from typing import Any
 
 import numpy as np
@@ -10,13 +12,23 @@ Axes = tuple[int, ...]
 
 # So few terms lose no accuracy that matters, and widening them would double the time.
 SHORT_SUM = 64
-_add_up = np.add.reduce
 
 
 def sum(x: Array, *, axes: Axes, keepdims: bool) -> Array:
-    if type(x) is np.ndarray and x.size <= SHORT_SUM and x.dtype.char in "fd":
-        return _add_up(x, axes, out=..., keepdims=keepdims)
+    short = type(x) is np.ndarray and short_sum(x.shape, x.dtype, axes=axes, keepdims=keepdims)
+    if short:
+        return short(x)
     return x.sum(axis=axes, dtype=_wide(x), keepdims=keepdims).astype(x.dtype, copy=False)
+
+
+def short_sum(shape: Axes, dtype: Any, *, axes: Axes, keepdims: bool) -> Any:
+    """The sum as a function of a NumPy array, if it is short enough to need no widening."""
+    if math.prod(shape) > SHORT_SUM or dtype.char not in "fd":
+        return None
+    if keepdims or len(axes) < len(shape):
+        return functools.partial(np.add.reduce, axis=axes, out=..., keepdims=keepdims)
+    ones = np.ones(math.prod(shape), dtype)
+    return lambda x: np.asarray(ones.dot(x.ravel()))  # half the time of a reduction
 
 
 def cumulative_sum(x: Array, *, axis: int) -> Array:

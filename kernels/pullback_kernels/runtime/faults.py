@@ -99,7 +99,11 @@ def raise_pending(like: Array) -> None:
     if code:
         with flag.device:
             flag.fill(0)
-        _checks[code].fail(value, limit)
+        raise_fault(code, value, limit)
+
+
+def raise_fault(code: int, value: int, limit: int) -> NoReturn:
+    _checks[code].fail(value, limit)
 
 
 def _flag_of(like: Array) -> Array:

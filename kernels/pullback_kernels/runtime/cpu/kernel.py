@@ -1,20 +1,21 @@
 """Launching a Numba function on the pool."""
 
 import functools
-import struct
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from pullback_kernels.runtime.cpu import jit, pool
-from pullback_kernels.runtime.cpu.memory import address
+from pullback_kernels.runtime.cpu import jit
+from pullback_kernels.runtime.cpu.launches import launch
+from pullback_kernels.runtime.cpu.simd import INT64
 
 
 class Kernel:
     """`kernel(tasks, *args)` runs `function(task, scratch, *args)` for each task.
 
-    Arguments are ints, named tuples of ints, and arrays, which arrive as pointers.
+    Arguments are ints, named tuples of ints, arrays, which arrive as pointers, and lists of words,
+    which arrive as a pointer to int64.
     """
 
     def __init__(self, function: Callable[..., None], variant: Any = ()) -> None:
@@ -23,20 +24,16 @@ class Kernel:
 
     def __call__(self, tasks: int, *args: Any) -> None:
         kinds: list[Any] = []
-        words: list[int] = []
+        words: list[Any] = []
         for arg in args:
             kind = type(arg)
-            if kind is np.ndarray:
-                kinds.append(arg.dtype)
-                words.append(address(arg))
-            else:
-                kinds.append(kind)
-                words.extend((arg,) if kind is int else arg)
+            kinds.append(arg.dtype if kind is np.ndarray else INT64 if kind is list else kind)
+            words.extend(arg if isinstance(arg, tuple) else (arg,))
         key = tuple(kinds)
         if key not in self._compiled:
             signature = (int, np.dtype(np.uint8), *key)
             self._compiled[key] = jit.load(self._function, signature, 2, self._variant)
-        pool.run(self._compiled[key], tasks, struct.pack(f"{len(words)}q", *words), args)
+        launch(self._compiled[key], tasks, words)
 
 
 def specialized(make: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:

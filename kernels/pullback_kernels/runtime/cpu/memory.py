@@ -1,10 +1,11 @@
 """Aligned host arrays whose memory is reused, because fresh pages cost more than most kernels."""
 
 import ctypes
+import functools
 import math
 import os
 import threading
-from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,106 +16,121 @@ SMALLEST_POOLED = 1 << 14
 # The pool may hold this many times the most that was ever in use at once.
 HEADROOM = 1.5
 
-_DATA_FIELD = object.__basicsize__
+# Where NumPy's ABI puts an array's address, and a scalar's value, in the Python object.
+DATA_FIELD = object.__basicsize__
 _read_pointer = ctypes.c_size_t.from_address
+
+# An aligned address, and the array that keeps it allocated.
+Block = tuple[int, NDArray[np.uint8]]
 
 
 def address(array: NDArray[Any]) -> int:
-    """`array.ctypes.data`, five times sooner: NumPy's ABI puts it first in the array object."""
-    return _read_pointer(id(array) + _DATA_FIELD).value
+    """`array.ctypes.data`, five times sooner."""
+    return _read_pointer(id(array) + DATA_FIELD).value
+
+
+class _Shelf:
+    """The blocks of one size. Taking and returning one is a list operation, and needs no lock."""
+
+    def __init__(self, size: int) -> None:
+        self.size, self.count = size, 0
+        self.idle: list[Block] = []
+        give_back = self.idle.append
+
+        class Lease(ctypes.c_char * size):  # type: ignore[misc]
+            """The base of a pooled array, which returns the block when the array is gone."""
+
+            __slots__ = ("block",)
+            is_pooled = True
+
+            def __del__(self) -> None:
+                give_back(self.block)
+
+        self.lease = Lease.from_address
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.lock = threading.Lock()
-        # Finalizers run at any moment, even under the lock, so they only append here.
-        self.returned: deque[NDArray[np.uint8]] = deque()
-        self.idle: dict[int, list[NDArray[np.uint8]]] = {}
-        self.idle_bytes = self.used_bytes = self.peak_bytes = 0
+        self.lock = threading.RLock()
+        # The size that grew longest ago comes first, and is trimmed first.
+        self.shelves: dict[int, _Shelf] = {}
+        self.peak_bytes = 0
 
-    def take(self, size: int) -> NDArray[np.uint8]:
+    def shelf(self, size: int) -> _Shelf:
         with self.lock:
-            self._collect()
-            if blocks := self.idle.pop(size, None):
-                block = blocks.pop()
-                self.idle[size] = blocks  # now last in line for eviction
-                self.idle_bytes -= size
-            else:
-                needed = self.used_bytes + size
-                self._trim(int(HEADROOM * max(self.peak_bytes, needed)) - needed)
-                block = self._allocate(size)
-            self.used_bytes += size
-            self.peak_bytes = max(self.peak_bytes, self.used_bytes)
-            return block
+            return self.shelves.get(size) or self.shelves.setdefault(size, _Shelf(size))
+
+    def grow(self, shelf: _Shelf) -> Block:
+        with self.lock:
+            needed = self._used_bytes() + shelf.size
+            self._trim(int(HEADROOM * max(self.peak_bytes, needed)) - needed)
+            try:
+                raw = np.empty(shelf.size + ALIGNMENT, np.uint8)
+            except MemoryError:
+                self._trim(0)
+                raw = np.empty(shelf.size + ALIGNMENT, np.uint8)
+            shelf.count += 1
+            self.shelves[shelf.size] = self.shelves.pop(shelf.size)
+            self.peak_bytes = max(self.peak_bytes, needed)
+            return address(raw) + -address(raw) % ALIGNMENT, raw
 
     def release(self) -> None:
         with self.lock:
-            self._collect()
             self._trim(0)
-            self.peak_bytes = self.used_bytes
+            self.peak_bytes = self._used_bytes()
 
-    def _collect(self) -> None:
-        while self.returned:
-            block = self.returned.popleft()
-            self.idle.setdefault(block.size, []).append(block)
-            self.used_bytes -= block.size
-            self.idle_bytes += block.size
+    def _used_bytes(self) -> int:
+        return sum(each.size * (each.count - len(each.idle)) for each in self.shelves.values())
 
     def _trim(self, keep: int) -> None:
-        for size, blocks in list(self.idle.items()):
-            while blocks and self.idle_bytes > keep:
-                blocks.pop()
-                self.idle_bytes -= size
-            if not blocks:
-                del self.idle[size]
-
-    def _allocate(self, size: int) -> NDArray[np.uint8]:
-        try:
-            raw = np.empty(size + ALIGNMENT, np.uint8)
-        except MemoryError:
-            self._trim(0)
-            raw = np.empty(size + ALIGNMENT, np.uint8)
-        start = -address(raw) % ALIGNMENT
-        return raw[start : start + size]
-
-
-class _Lease:
-    """The base of a pooled array and of all its views. It returns the block when they are gone."""
-
-    __slots__ = ("__array_interface__", "block", "returned")
-
-    def __init__(self, block: NDArray[np.uint8], size: int) -> None:
-        self.block = block
-        self.returned = _pool.returned
-        self.__array_interface__ = {
-            "data": (address(block), False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-    def __del__(self) -> None:
-        self.returned.append(self.block)
+        excess = sum(each.size * len(each.idle) for each in self.shelves.values()) - keep
+        for shelf in self.shelves.values():
+            while excess > 0:
+                try:
+                    del shelf.idle[0]
+                except IndexError:
+                    break
+                shelf.count -= 1
+                excess -= shelf.size
 
 
 _pool = _Pool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_pool, "lock", threading.Lock()))
+    os.register_at_fork(after_in_child=lambda: setattr(_pool, "lock", threading.RLock()))
 
 
-def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+@functools.lru_cache(maxsize=4096)
+def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], NDArray[Any]]:
+    """A function that gives a new array of this shape and dtype."""
     size = math.prod(shape) * dtype.itemsize
     if size < SMALLEST_POOLED:
-        return np.empty(shape, dtype)
+        return functools.partial(np.empty, shape, dtype)
+    too_large = f"cannot allocate {size:,} bytes on cpu for an array of shape {shape} and dtype"
     # Eight sizes for each doubling, so that near misses share blocks.
     step = 1 << (size.bit_length() - 4)
     try:
-        block = _pool.take(-(-size // step) * step)
-    except (MemoryError, ValueError):
-        raise MemoryError(
-            f"cannot allocate {size:,} bytes on cpu for an array of shape {shape} and dtype {dtype}"
-        ) from None
-    return np.ndarray(shape, dtype, np.asarray(_Lease(block, size)))
+        shelf = _pool.shelf(-(-size // step) * step)
+    except OverflowError:
+        raise MemoryError(f"{too_large} {dtype}") from None
+    take, lend = shelf.idle.pop, shelf.lease
+
+    def allocate() -> NDArray[Any]:
+        try:
+            block = take()
+        except IndexError:
+            try:
+                block = _pool.grow(shelf)
+            except (MemoryError, ValueError):
+                raise MemoryError(f"{too_large} {dtype}") from None
+        lease = lend(block[0])
+        lease.block = block
+        return np.ndarray(shape, dtype, lease)
+
+    return allocate
+
+
+def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    return allocator(shape, dtype)()
 
 
 def release() -> None:
@@ -123,4 +139,4 @@ def release() -> None:
 
 
 def is_pooled(root: NDArray[Any]) -> bool:
-    return isinstance(root.base, _Lease)
+    return hasattr(root.base, "is_pooled")

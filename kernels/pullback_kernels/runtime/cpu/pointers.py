@@ -45,6 +45,12 @@ def pointer_to(address: Value, dtype: Any) -> Pointer:
 
 
 @primitive
+def pointer_at(address: Any, like: Any) -> Any:
+    """A pointer to the dtype of `like`."""
+    return pointer_to(address, like.dtype)
+
+
+@primitive
 def address_of(pointer: Any) -> Any:
     return Value(builder().ptrtoint(pointer.ir, simd.I64), simd.INT64)
 

@@ -6,12 +6,9 @@ which keeps data in the same core's cache from kernel to kernel, and then takes 
 They spin briefly between kernels, then sleep. A caller that finds the pool busy works alone.
 """
 
-import bisect
 import ctypes
-import math
 import os
 import threading
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -124,11 +121,6 @@ def _run_tasks(state: Any, scratch: Any, function: int, tasks: int, arguments: i
     atomic_exchange(state + BUSY, 0)
 
 
-def _run_each(state: Any, scratch: Any, run_tasks: int, count: int, table: Any) -> None:
-    for i in range(0, 3 * count, 3):
-        call_address(run_tasks, state, scratch, table[i], table[i + 1], table[i + 2])
-
-
 def _python_api(name: str, result: Any, *parameters: Any) -> Any:
     return ctypes.PYFUNCTYPE(result, *parameters)((name, ctypes.pythonapi))
 
@@ -138,9 +130,8 @@ class _Pool:
         word, byte = ctypes.c_int64, np.dtype(np.uint8)
         run = jit.load(_run_tasks, (INT64, byte, int, int, int), direct=5)
         serve = jit.load(_serve, (INT64, int, byte), direct=0)
-        run_each = jit.load(_run_each, (INT64, byte, int, int, INT64), direct=5)
         prototype = ctypes.CFUNCTYPE(None, word, word, word, word, ctypes.c_char_p)
-        self.run, self.run_each, self.run_address = prototype(run), prototype(run_each), run
+        self.run, self.run_address = prototype(run), run
 
         threads = host.threads()
         state = self._forever(SLOTS + threads * LINE)
@@ -168,68 +159,33 @@ class _Pool:
 
 
 class _Caller(threading.local):
-    recording: list[tuple[int, int, bytes, Sequence[Any]]] | None = None
-
     def __init__(self) -> None:
         self.buffer = np.empty(SCRATCH_BYTES + memory.ALIGNMENT, np.uint8)
         start = memory.address(self.buffer)
         self.scratch = start + -start % memory.ALIGNMENT
 
 
-_pool: _Pool | None = None
+current: _Pool | None = None
 _caller = _Caller()
 
 
 def _started() -> _Pool:
-    global _pool
+    global current
     with native.compiling:
-        _pool = _pool or _Pool()
-        return _pool
+        current = current or _Pool()
+        return current
 
 
-def run(function: int, tasks: int, arguments: bytes, used: Sequence[Any]) -> None:
-    """Calls `function(task, scratch, arguments)` for each task, and waits, without the GIL.
-
-    `used` holds the arrays that the arguments point to.
-    """
-    if _caller.recording is not None:
-        _caller.recording.append((function, tasks, arguments, used))
-        return
-    pool = _pool or _started()
+def run(function: int, tasks: int, arguments: bytes) -> None:
+    """Calls `function(task, scratch, arguments)` for each task, and waits, without the GIL."""
+    pool = current or _started()
     pool.run(pool.state, _caller.scratch, function, tasks, arguments)
 
 
-class Recording:
-    """The launches that a function would make, to be made later in one call of native code.
-
-    It keeps their arrays alive, apart from the `borrowed` ones, which the caller answers for.
-    """
-
-    def __init__(self, launch: Callable[[], None], borrowed: Sequence[Any]) -> None:
-        launches: list[Any] = []
-        _caller.recording = launches
-        try:
-            launch()
-        finally:
-            _caller.recording = None
-        spans = sorted((memory.address(x), memory.address(x) + x.nbytes) for x in borrowed)
-
-        def is_borrowed(array: Any) -> bool:
-            at = bisect.bisect(spans, (memory.address(array), math.inf))
-            return at > 0 and memory.address(array) < spans[at - 1][1]
-
-        blocks = [np.frombuffer(arguments, INT64) for _, _, arguments, _ in launches]
-        arrays = (x for *_, used in launches for x in used if type(x) is np.ndarray)
-        self._kept = [*blocks, *(x for x in arrays if not is_borrowed(x))]
-        rows = [
-            (f, tasks, memory.address(b))
-            for (f, tasks, *_), b in zip(launches, blocks, strict=True)
-        ]
-        self._count, self._table = len(rows), np.array(rows, INT64).tobytes()
-
-    def __call__(self) -> None:
-        pool = _pool or _started()
-        pool.run_each(pool.state, _caller.scratch, pool.run_address, self._count, self._table)
+def entry() -> tuple[int, int, int]:
+    """For native code on this thread: `run`'s address, and the two words that go before its own."""
+    pool = current or _started()
+    return pool.run_address, pool.state, _caller.scratch
 
 
 def task_count(work: float, least: float, per_thread: int = 4) -> int:
@@ -242,8 +198,8 @@ def task_count(work: float, least: float, per_thread: int = 4) -> int:
 
 
 def _forget_workers() -> None:
-    global _pool
-    _pool = None
+    global current
+    current = None
     native.compiling.release()
 
 
