@@ -12,21 +12,32 @@ import pytest
 import pullback as pb
 from pullback import nn
 from pullback.testing.compare import assert_close
+from pullback_kernels.conv import cpu_winograd, cpu_winograd_filter
 from pullback_kernels.matmul import cpu_tile
 from pullback_kernels.runtime.cpu import host, native
 
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
 
-def agree(f, arrays, dtype, seed=0):
-    """Values and gradients."""
+def both_ways(f, arrays, dtype, seed=0):
+    """Values and gradients: tuned, and by the reference in float64."""
     arrays, results = [x.astype(dtype) for x in arrays], []
     for which, precision in ("tuned", dtype), ("reference", "float64"):
         with pb.kernels(which):
             y, pull = pb.vjp(f, *(x.astype(precision) for x in arrays))
             dy = np.random.default_rng(seed).normal(size=y.shape).astype(dtype)
             results.append([each.numpy() for each in (y, *pull(dy))])
-    assert_close("tuned against the reference", *results)
+    return results
+
+
+def agree(f, arrays, dtype):
+    assert_close("tuned against the reference", *both_ways(f, arrays, dtype))
+
+
+def assert_within_winograd_error(found, expected):
+    """The bound that docs/nn.md states, relative to the largest result."""
+    for got, wanted in zip(found, expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
 
 
 @DTYPES
@@ -42,12 +53,83 @@ def test_conv2d(dtype, seed):
     agree(lambda *args: nn.conv2d(*args, stride, padding, dilation, groups), arrays, dtype)
 
 
+@pytest.fixture
+def winograd_calls(monkeypatch):
+    calls = []
+    for module, name in (cpu_winograd, "convolve"), (cpu_winograd_filter, "filter_gradient"):
+        run = getattr(module, name)
+        monkeypatch.setattr(module, name, lambda *args, run=run: calls.append(run) or run(*args))
+    return calls
+
+
+@pytest.mark.parametrize(
+    ("x", "w", "padding"),
+    [
+        ((9, 15, 19, 37), (3, 3, 37, 75), 1),
+        ((3, 23, 30, 80), (3, 3, 80, 144), ((0, 4), (3, 1))),
+        ((5, 17, 14, 70), (5, 5, 70, 67), 2),
+        pytest.param((4, 21, 20, 48), (3, 4, 48, 48), 0, marks=pytest.mark.sampled(99)),
+        pytest.param((2, 16, 16, 1024), (3, 3, 1024, 64), 1, marks=pytest.mark.sampled(99)),
+        pytest.param((70, 32, 32, 32), (3, 3, 32, 32), 1, marks=pytest.mark.sampled(99)),
+    ],
+)
+def test_winograd_conv2d_in_float32(winograd_calls, x, w, padding):
+    rng = np.random.default_rng(0)
+    arrays = [rng.normal(size=shape) for shape in (x, w, w[3])]
+    results = both_ways(lambda *args: nn.conv2d(*args, padding=padding), arrays, "float32")
+    assert_within_winograd_error(*results)
+    assert len(winograd_calls) == 3
+
+
+@pytest.mark.parametrize("special", [np.inf, np.nan])
+def test_winograd_keeps_what_is_not_finite_in_its_place(winograd_calls, special):
+    rng = np.random.default_rng(0)
+    shapes = (6, 15, 16, 40), (3, 3, 40, 70), (6, 15, 16, 70)
+    x, w, dy = (rng.normal(size=shape, scale=0.1).astype("f") for shape in shapes)
+    x[1, 5, 6, 7], dy[4, 8, 3, 69] = special, -special
+    results = []
+    for which, dtype in ("tuned", "float32"), ("reference", "float64"):
+        with pb.kernels(which):
+            y, pull = pb.vjp(
+                lambda *xs: nn.conv2d(*xs, padding=1), x.astype(dtype), w.astype(dtype)
+            )
+            results.append([each.numpy() for each in (y, *pull(dy))])
+    assert len(winograd_calls) == 3
+    for got, wanted in zip(*results, strict=True):
+        finite = np.isfinite(wanted)
+        np.testing.assert_array_equal(got[~finite], wanted[~finite])
+        assert_within_winograd_error([got[finite]], [wanted[finite]])
+
+
+@pytest.mark.sampled(12)
+@pytest.mark.parametrize("seed", range(24))
+def test_large_convolutions_against_their_own_adjoints(seed):
+    """Sizes at which tables and scratch fill up, and a reference would be too slow."""
+    rng = np.random.default_rng(seed)
+    size, stride = int(rng.choice([1, 2, 3, 5])), int(rng.choice([1, 2, 3]))
+    inputs, outputs = (int(n) for n in rng.choice([1, 3, 16, 64, 130, 520], 2))
+    pixels = min(2e9 // (inputs * outputs * size**2), 3e6 // max(inputs, outputs))
+    side = int(rng.choice([8, 16, 31]))
+    shapes = (max(int(pixels // side**2), 1), side, side, inputs), (size, size, inputs, outputs)
+    x, w = (rng.standard_normal(shape, "f") for shape in shapes)
+    y, pull = pb.vjp(lambda x, w: nn.conv2d(x, w, None, stride, size // 2), x, w)
+    y = y.numpy()
+    with pb.kernels("reference"):
+        last = nn.conv2d(x[-1:].astype("d"), w.astype("d"), None, stride, size // 2).numpy()
+    assert_within_winograd_error([y[-1:]], [last])
+    # With y as its own gradient, <y, y> = <x, dx> = <w, dw>, and every term counts.
+    for given, gradient in zip((x, w), pull(y), strict=True):
+        total = (given * gradient.numpy()).sum(dtype="d")
+        assert total == pytest.approx((y * y).sum(dtype="d"), rel=2e-6)
+
+
 @DTYPES
 @pytest.mark.parametrize(
     "shapes",
     [
         [(131, 1301), (1301, 331)],
         [(9001, 19), (19, 23)],
+        [(700, 1024), (1024, 1100)],
         [(5, 700), (700, 128)],
         [(1, 333), (333, 1)],
         [(3, 1, 37, 41), (5, 41, 67)],

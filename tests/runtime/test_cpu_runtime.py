@@ -85,6 +85,44 @@ def test_pooled_memory_is_reused_only_when_no_view_is_left():
     assert memory.address(memory.empty((LARGE,), pb.float32)) == address
 
 
+def test_a_recorded_launch_serves_other_arrays_numbers_and_strides():
+    rng = np.random.default_rng(0)
+    with pb.kernels("tuned"):
+        for number in range(12):
+            a, b = rng.normal(size=(2, 300, 300))
+            x = pb.asarray(a)
+            y = (x, pb.asarray(b), pb.asarray(b.T).T)[number % 3]
+            b = y.numpy()
+            np.testing.assert_array_equal((x * y * float(number)).numpy(), a * b * number)
+            np.testing.assert_allclose((x @ y).sum(0).numpy(), (a @ b).sum(0), atol=1e-9)
+
+
+def test_threads_share_a_recording_but_not_its_workspace():
+    def work(number):
+        x = pb.full((LARGE // 8, 8), float(number))
+        return {total for _ in range(200) for total in x.sum(0).tolist()}
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(work, range(4))) == [{n * LARGE / 8} for n in range(4)]
+
+
+def test_a_recording_checks_labels_before_its_later_kernels_run():
+    w, sgd = pb.Variable(np.zeros((64, 40), "f")), pb.optim.SGD(0.1)
+
+    def step(labels):
+        sgd.apply_gradients(sgd.compute_gradients(lambda: pb.nn.cross_entropy(w, labels), [w]))
+
+    for run in step, pb.jit(step):
+        for _ in range(5):
+            run(np.arange(64) % 40)
+        before = w.numpy()
+        with pytest.raises(IndexError, match=r"cross_entropy.* 40"):
+            run(np.arange(64))
+        np.testing.assert_array_equal(w.numpy(), before)
+        run(np.arange(64) % 40)
+        assert (w.numpy() != before).all()
+
+
 def test_out_of_memory_says_the_size():
     with pytest.raises(MemoryError, match="4,000,000,000,000,000 bytes on cpu"):
         pb.zeros(10**15)

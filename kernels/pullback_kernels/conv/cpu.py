@@ -3,18 +3,22 @@
 Pixels fall into a few rectangular classes by which taps of the filter meet the image: the
 interior, each edge, each corner, and for a strided input gradient each phase. Within a class
 nothing needs a bounds check, so nothing is padded, and no work goes to zeros. A depthwise
-convolution walks the same classes in a kernel of its own.
+convolution walks the same classes in a kernel of its own, and Winograd's method takes over where it
+saves enough.
 """
 
 import functools
 import itertools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback_kernels.conv import cpu_depthwise
+from pullback_kernels.conv import cpu_depthwise, cpu_winograd, cpu_winograd_filter
+from pullback_kernels.conv.cpu_patches import POINTS
+from pullback_kernels.conv.cpu_winograd import Filter
 from pullback_kernels.elementwise.cpu_epilogue import Epilogue
 from pullback_kernels.matmul.contraction import (
     Axis,
@@ -25,10 +29,15 @@ from pullback_kernels.matmul.contraction import (
     plan_summed,
 )
 from pullback_kernels.matmul.cpu_contract import contract
+from pullback_kernels.runtime.cpu import host
 from pullback_kernels.window import Pair, Window
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+
+# In multiply-adds of the direct kernel: Winograd's cost to transform one channel of a patch, and
+# one pair of channels of the filter.
+PATCH_COST, FILTER_COST = 600, 1400
 
 
 def conv2d(
@@ -38,6 +47,9 @@ def conv2d(
     conv = _Convolution(x.dtype, x.shape, w.shape, y.shape, window, groups)
     if conv.is_depthwise():
         cpu_depthwise.slide(conv.output_table(), x, w, bias[0] if bias else None, y, then)
+    elif conv.suits_winograd():
+        layout, (top, left) = Filter(0, *_strides(w.shape), 1), conv.padding_before()
+        cpu_winograd.convolve(x, w, layout, (top, left), bias[0] if bias else None, y, then)
     else:
         contract(conv.forward(), x, w, bias[0] if bias else None, y, then)
 
@@ -55,6 +67,12 @@ def conv2d_input_bp(
     conv = _Convolution(dx.dtype, dx.shape, w.shape, dy.shape, window, groups)
     if conv.is_depthwise():
         cpu_depthwise.slide(conv.input_table(), dy, w, None, dx, then)
+    elif conv.suits_winograd():
+        # It is a convolution by the filter turned round, with inputs and outputs exchanged.
+        (down, across, inputs), (top, left) = _strides(w.shape), conv.padding_before()
+        last = w.shape[0] - 1, w.shape[1] - 1
+        layout = Filter(last[0] * down + last[1] * across, -down, -across, 1, inputs)
+        cpu_winograd.convolve(dy, w, layout, (last[0] - top, last[1] - left), None, dx, then)
     else:
         contract(conv.input_gradient(), dy, w, None, dx, then)
 
@@ -63,6 +81,8 @@ def conv2d_filter_bp(x: Array, dy: Array, dw: Array, *, window: Window, groups: 
     conv = _Convolution(x.dtype, x.shape, dw.shape, dy.shape, window, groups)
     if conv.is_depthwise():
         cpu_depthwise.filter_gradient(conv.output_table(), x, dy, dw)
+    elif conv.suits_winograd():
+        cpu_winograd_filter.filter_gradient(x, dy, conv.padding_before(), dw)
     else:
         contract(conv.filter_gradient(), x, dy, None, dw)
 
@@ -88,6 +108,22 @@ class _Convolution(NamedTuple):
 
     def is_depthwise(self) -> bool:
         return self.groups > 1 and self._group_channels() == (1, 1)
+
+    def suits_winograd(self) -> bool:
+        """float64 is chosen for its accuracy, and so stays with the direct kernels."""
+        (*taps, inputs, outputs), window = self.w, self.window
+        plain = self.groups == 1 and window.stride == window.dilation == (1, 1)
+        if not (plain and self.dtype == np.float32 and host.uses_winograd()):
+            return False
+        if not all(3 <= n <= 5 for n in taps) or max(inputs, outputs) > cpu_winograd.MOST_INPUTS:
+            return False
+        grid, pairs = cpu_winograd.patches_of(self.y, self.w[:2]), inputs * outputs
+        each = POINTS * pairs + PATCH_COST * sum(-(-n // 16) * 16 for n in (inputs, outputs))
+        cost = self.y[0] * grid.rows * grid.columns * each + FILTER_COST * pairs
+        return cost < 0.9 * math.prod((*self.y[:3], *self.w))
+
+    def padding_before(self) -> Pair:
+        return self.window.padding[0][0], self.window.padding[1][0]
 
     @functools.lru_cache(maxsize=512)  # noqa: B019 (the key is plain data)
     def output_table(self) -> cpu_depthwise.Table:

@@ -15,11 +15,13 @@ from numpy.typing import NDArray
 from pullback_kernels.matmul import cpu_tile
 from pullback_kernels.runtime.cpu import host, pool
 
-# A packed block of B is at most this large, so that it stays in the second-level cache.
-BLOCK_BYTES = 160 << 10
 MOST_DEPTH = 1024
 MOST_ROWS = 4096
-BLOCK_COLUMNS = 128
+# Steps of A that lie a multiple of this many bytes apart evict each other from the first-level
+# cache. Such an A is packed, a group of rows at a time, if the job has enough columns to repay it.
+CLASHING_STRIDE = 2048
+GROUP = 48
+LEAST_COLUMNS_TO_PACK_A = 128
 # In multiply-adds, what a task must hold to repay waking a thread.
 LEAST_WORK = 400_000
 # Packing a vector of B costs about as much as multiplying it into this many rows.
@@ -66,6 +68,8 @@ class Job(NamedTuple):
     tile_columns: int
     tile: int
     last_tile: int
+    # If A is packed, the tile again, which meanwhile fetches A's next group. Otherwise 0.
+    fetching_tile: int
 
 
 class Plan(NamedTuple):
@@ -170,11 +174,17 @@ def _narrow(piece: Piece, first: int, end: int, c_shift: int) -> Piece:
     )
 
 
+def _block_size() -> tuple[int, int]:
+    """The most bytes and columns in a packed block of B, which stays in the second-level cache."""
+    cache = min(host.cache_bytes(), 1 << 20)
+    return 3 * cache // 8, cache >> 11
+
+
 def _column_blocks(problem: Problem, parts: int) -> list[Range]:
     """Ranges of whole tiles, then what is left, which gets a narrower tile."""
     width = cpu_tile.widest() * host.lanes(problem.dtype.itemsize)
     whole = problem.columns - problem.columns % width
-    blocks = _cut(whole, max(parts, -(-whole // BLOCK_COLUMNS)), width)
+    blocks = _cut(whole, max(parts, -(-whole // _block_size()[1])), width)
     return blocks if whole == problem.columns else [*blocks, (whole, problem.columns)]
 
 
@@ -198,12 +208,16 @@ def _job(
     assert row_count <= MOST_ROWS, "the offsets of the rows would overrun the scratch"
     height = min(height, row_count)
 
-    most = min(BLOCK_BYTES // (max(column_count, width) * dtype.itemsize), MOST_DEPTH)
+    most = min(_block_size()[0] // (max(column_count, width) * dtype.itemsize), MOST_DEPTH)
     depth_count = max(depth[1] - depth[0], 1)
     depth_block = -(-depth_count // -(-depth_count // most))
     depth_block += -depth_block % 16
 
     scattered = abs(piece.depth[-1].a) * dtype.itemsize >= cpu_tile.CACHE_LINE
+    clashes = scattered and piece.depth[-1].a * dtype.itemsize % CLASHING_STRIDE == 0
+    packs_a = clashes and piece.rows[-1].a == 1 and column_count >= LEAST_COLUMNS_TO_PACK_A
+    packs_a &= GROUP % height == 0
+    scattered &= not packs_a
     step = piece.depth[0].other
     in_place = (
         len(piece.depth) == 1
@@ -220,6 +234,7 @@ def _job(
         tile_columns=width,
         tile=cpu_tile.tile(dtype, height, vectors, scattered),
         last_tile=cpu_tile.tile(dtype, row_count % height or height, vectors, scattered),
+        fetching_tile=cpu_tile.tile(dtype, height, vectors, scattered, True) if packs_a else 0,
     )
     axes = [*_three(piece.rows), *_three(piece.depth)]
     return [*job, *(number for axis in axes for number in axis)]

@@ -5,20 +5,23 @@ stay in the second-level cache, and sweeps tiles over its rows. Tasks share noth
 product or convolution is one launch with no barrier.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 from numpy.typing import NDArray
 
 from pullback_kernels.elementwise.cpu_epilogue import Epilogue
-from pullback_kernels.matmul.contraction import MOST_DEPTH, MOST_ROWS, Job, Plan
+from pullback_kernels.matmul.contraction import GROUP, MOST_DEPTH, MOST_ROWS, Job, Plan
+from pullback_kernels.matmul.cpu_packing import pack_columns, pack_rows
+from pullback_kernels.matmul.cpu_tile import CACHE_LINE
 from pullback_kernels.reduce import cpu as reduce
-from pullback_kernels.runtime.cpu import host, simd
-from pullback_kernels.runtime.cpu.jit import helper
-from pullback_kernels.runtime.cpu.kernel import specialized
+from pullback_kernels.runtime.cpu import simd
+from pullback_kernels.runtime.cpu.kernel import EmittedKernel
 from pullback_kernels.runtime.cpu.launches import workspace
-from pullback_kernels.runtime.cpu.pointers import address_of, gather, load, prefetch, recast, store
+from pullback_kernels.runtime.cpu.pointers import Pointer, address_of, prefetch, recast
 from pullback_kernels.runtime.cpu.pool import call_address
+from pullback_kernels.runtime.cpu.simd import Local, Value, loop, minimum, select, when
+
+Array = NDArray[Any]
 
 ROW_AXES = len(Job._fields)
 DEPTH_AXES = ROW_AXES + 9
@@ -28,15 +31,15 @@ DEPTH_TABLE = MOST_DEPTH + 32
 
 def contract(
     plan: Plan,
-    a: NDArray[Any],
-    b: NDArray[Any],
-    bias: NDArray[Any] | None,
-    c: NDArray[Any],
+    a: Array,
+    b: Array,
+    bias: Array | None,
+    c: Array,
     then: Epilogue | None = None,
 ) -> None:
     out = c if plan.partials == 1 else workspace((plan.partials, c.size), c.dtype)
     inside = then is not None and plan.partials == 1 and len(plan.jobs) == len(plan.starts) - 1
-    _contract(host.lanes(c.itemsize))(
+    _CONTRACT(
         len(plan.starts) - 1,
         *(plan.jobs, plan.starts, plan.batches, plan.column_stride),
         *(a, b, int(bias is not None), c if bias is None else bias, out),
@@ -48,139 +51,144 @@ def contract(
         then.run_alone()
 
 
-@helper
-def _finish(epilogue: int, words: Any, start: int, offsets: Any, rows: int, columns: int) -> None:
-    """Runs the epilogue on these rows of C, with one call for each run of adjoining rows."""
-    first = offsets[0]
-    for row in range(rows):
-        end = offsets[row] + columns
-        if row + 1 == rows or offsets[row + 1] != end:
-            call_address(epilogue, start + first, start + end, words)
-            first = offsets[row + 1]
-
-
-@helper
-def _list_offsets(axes: Any, first: int, count: int, in_a: Any, in_other: Any) -> None:
+def _list_offsets(axes: Pointer, first: Value, count: Any, in_a: Pointer, other: Pointer) -> None:
     """The offsets of `count` points of three nested axes, from the `first` on."""
-    middle, inner = axes[3], axes[6]
-    if count <= 0:
-        return
-    i, j, k = first // inner // middle, first // inner % middle, first % inner
-    for point in range(count):
-        in_a[point] = i * axes[1] + j * axes[4] + k * axes[7]
-        in_other[point] = i * axes[2] + j * axes[5] + k * axes[8]
-        k += 1
-        if k == inner:
-            j, k = j + 1, 0
-            if j == middle:
-                i, j = i + 1, 0
+    middle, inner = simd.maximum(axes[3], 1), simd.maximum(axes[6], 1)
+    i, j, k = Local(first // inner // middle), Local(first // inner % middle), Local(first % inner)
+    done, steps = Local(simd.as_value(0)), (axes[7], axes[8])
+    with simd.repeat(lambda: done.value < count):
+        run = minimum(inner - k.value, count - done.value)
+        starts = [i.value * axes[n] + j.value * axes[3 + n] + k.value * axes[6 + n] for n in (1, 2)]
+        for point in loop(0, run):
+            for table, start, step in zip((in_a, other), starts, steps, strict=True):
+                table[done.value + point] = start + point * step
+        wraps = j.value + 1 == middle
+        i.value, j.value, k.value = i.value + wraps, select(wraps, 0, j.value + 1), 0
+        done.value += run
 
 
-@simd.primitive
-def _copy_transposed(source: Any, source_step: Any, target: Any, step: Any, lanes: int) -> None:
-    rows = [load(source + source_step * i, lanes) for i in range(lanes)]
-    for i, row in enumerate(simd.transposed(rows)):
-        store(target + step * i, row)
+class _Task:
+    """Emits the kernel. Its scratch holds tables of offsets, then packed A, then packed B."""
 
+    def __init__(
+        self, task: Value, scratch: Pointer, jobs: Pointer, starts: Pointer, batches: Pointer,
+        stride: Value, a: Pointer, b: Pointer, has_bias: Value, bias: Pointer, c: Pointer,
+        epilogue: Value, words: Pointer,
+    ) -> None:  # fmt: skip
+        self.a, self.b, self.c, self.bias, self.has_bias = a, b, c, bias, has_bias != 0
+        self.stride, self.epilogue, self.words = stride, epilogue, words
+        self.line = CACHE_LINE // a.dtype.itemsize
+        self.a_rows = recast(scratch, jobs)
+        self.c_rows = self.a_rows + MOST_ROWS + 16
+        self.a_depths = self.c_rows + MOST_ROWS + 16
+        self.b_depths = self.a_depths + DEPTH_TABLE
+        self.packed_depths = self.b_depths + DEPTH_TABLE
+        self.packed_rows = self.packed_depths + DEPTH_TABLE
+        self.bias_rows = self.packed_rows + GROUP
+        self.packed_a = recast(self.bias_rows + GROUP, a)
+        self.panels = self.packed_a + GROUP * DEPTH_TABLE
+        for i in loop(0, GROUP):
+            self.bias_rows[i] = 0
+        for number in loop(starts[task], starts[task + 1]):
+            self.run_job(jobs + number * JOB_WORDS, batches)
 
-@specialized
-def _contract(lanes: int) -> Callable[..., None]:
-    @helper
-    def pack(
-        b: Any, offsets: Any, depth: int, stride: int, columns: int, width: int, panel: Any
-    ) -> None:
-        """Copies (depth, columns) of B into a panel `width` wide, filled up with zeros."""
-        if stride == 1:
-            for k in range(depth):
-                for j in range(0, width, lanes):
-                    store(panel + k * width + j, load(b + offsets[k] + j, lanes, columns - j))
-            return
-        for j in range(0, width, lanes):
-            k = 0
-            while k < depth:
-                source, target = b + offsets[k] + j * stride, panel + k * width + j
-                square = j + lanes <= columns and k + lanes <= depth
-                if square and offsets[k + lanes - 1] - offsets[k] == lanes - 1:
-                    _copy_transposed(source, stride, target, width, lanes)
-                    k += lanes
-                else:
-                    store(target, gather(source, stride, lanes, columns - j))
-                    k += 1
+    def run_job(self, w: Pointer, batches: Pointer) -> None:
+        job = self.job = Job(*(w[i] for i in range(ROW_AXES)))
+        # The step is along the innermost axis of depth.
+        self.rows, self.a_step = job.end_row - job.first_row, w[DEPTH_AXES + 7]
+        _list_offsets(w + ROW_AXES, job.first_row, self.rows, self.a_rows, self.c_rows)
+        with when(job.fetching_tile != 0):
+            for k in loop(0, job.depth_block):
+                self.packed_depths[k] = k * self.line
+        # At least once, since an empty sum is still written.
+        end = simd.maximum(job.end_depth, job.first_depth + 1)
+        for first in loop(job.first_depth, end, job.depth_block):
+            self.depth = minimum(job.depth_block, job.end_depth - first)
+            self.adds = (job.adds != 0) | (first > job.first_depth)
+            self.is_last = first + self.depth == job.end_depth
+            _list_offsets(w + DEPTH_AXES, first, self.depth, self.a_depths, self.b_depths)
+            for batch in loop(job.first_batch, job.end_batch):
+                self.run_block(batches + 4 * batch)
 
-    def contract(
-        task: int,
-        scratch: Any,
-        jobs: Any,
-        starts: Any,
-        batches: Any,
-        stride: int,
-        a: Any,
-        b: Any,
-        has_bias: int,
-        bias: Any,
-        c: Any,
-        epilogue: int,
-        words: Any,
-    ) -> None:
-        a_rows = recast(scratch, jobs)
-        c_rows = a_rows + MOST_ROWS
-        a_depths = c_rows + MOST_ROWS
-        b_depths = a_depths + DEPTH_TABLE
-        bias_rows = b_depths + DEPTH_TABLE
-        panels = recast(bias_rows + 16, b)
-        for i in range(16):
-            bias_rows[i] = 0
-
-        for number in range(starts[task], starts[task + 1]):
-            w = jobs + number * JOB_WORDS
-            job = Job(
-                w[0], w[1], w[2], w[3], w[4], w[5], w[6], w[7], w[8],
-                w[9], w[10], w[11], w[12], w[13], w[14], w[15], w[16], w[17],
+    def run_block(self, shifts: Pointer) -> None:
+        job, depth = self.job, self.depth
+        self.left = self.a + job.a + shifts[0]
+        self.right = self.b + job.b + shifts[1] + job.first_column * self.stride
+        self.place = job.c + shifts[2] + job.first_column
+        self.bias_start = self.bias + shifts[3] + job.first_column
+        with when(job.unpacked_step == 0):
+            pack_columns(
+                self.right, self.b_depths, depth, self.stride, job.columns, job.tile_columns,
+                self.panels,
             )  # fmt: skip
-            rows, width = job.end_row - job.first_row, job.tile_columns
-            _list_offsets(w + ROW_AXES, job.first_row, rows, a_rows, c_rows)
-            streams = rows if w[DEPTH_AXES + 7] == 1 else 0  # rows that lie along the depth
-            first = job.first_depth
-            while True:  # at least once, since an empty sum is still written
-                depth = min(job.depth_block, job.end_depth - first)
-                _list_offsets(w + DEPTH_AXES, first, depth, a_depths, b_depths)
-                adds = job.adds != 0 or first > job.first_depth
-                for batch in range(job.first_batch, job.end_batch):
-                    shifts = batches + 4 * batch
-                    left = a + job.a + shifts[0]
-                    right = b + job.b + shifts[1] + job.first_column * stride
-                    out = c + job.c + shifts[2] + job.first_column
-                    if not job.unpacked_step:
-                        for j in range(0, job.columns, width):
-                            panel = panels + j * depth
-                            source = right + j * stride
-                            pack(source, b_depths, depth, stride, job.columns - j, width, panel)
-                    for i in range(0, rows, job.tile_rows):
-                        tile = job.tile if i + job.tile_rows <= rows else job.last_tile
-                        # The hardware cannot foresee where the next tile's rows begin and end.
-                        for row in range(i + job.tile_rows, min(i + 2 * job.tile_rows, streams)):
-                            for line in range(0, 2 * lanes, lanes):
-                                prefetch(left + a_rows[row] + a_depths[0] + line, 2)
-                                prefetch(left + (a_rows[row] + a_depths[depth - 1] - line), 2)
-                        for j in range(0, job.columns, width):
-                            panel, step = panels + j * depth, width
-                            if job.unpacked_step:
-                                panel, step = right + b_depths[0] + j, job.unpacked_step
-                            start, start_rows = 0, bias_rows
-                            if adds:
-                                start, start_rows = address_of(out + j), c_rows + i
-                            elif has_bias:
-                                start = address_of(bias + (shifts[3] + job.first_column + j))
-                            call_address(
-                                tile, left, a_rows + i, a_depths, depth, panel, step,
-                                out + j, c_rows + i, job.columns - j, start, start_rows,
-                            )  # fmt: skip
-                        if epilogue and first + depth == job.end_depth:
-                            place = job.c + shifts[2] + job.first_column
-                            height = min(job.tile_rows, rows - i)
-                            _finish(epilogue, words, place, c_rows + i, height, job.columns)
-                first += job.depth_block
-                if first >= job.end_depth:
-                    break
+        # The first row of A's next group that has not been fetched.
+        self.fetched = Local(self.rows)
+        span = select(job.fetching_tile != 0, GROUP, self.rows)
+        for first in loop(0, self.rows, span):
+            end = minimum(first + span, self.rows)
+            adjoin = self.a_rows[end - 1] - self.a_rows[first] == end - 1 - first
+            packed = (job.fetching_tile != 0) & adjoin
+            with when(packed):
+                self.pack_group(first, end)
+            for i in loop(first, end, job.tile_rows):
+                with when(self.a_step == 1):
+                    self.fetch_row_ends(i + job.tile_rows)
+                own = (
+                    (self.packed_a, self.left),
+                    (self.packed_rows + (i - first), self.a_rows + i),
+                    (self.packed_depths, self.a_depths),
+                )
+                self.run_tiles(i, [select(packed, *map(address_of, pair)) for pair in own], end)
+                with when((self.epilogue != 0) & self.is_last):
+                    self.finish(i, minimum(i + job.tile_rows, end))
 
-    return contract
+    def pack_group(self, first: Value, end: Value) -> None:
+        # One line of slack keeps the panels in different sets of the cache.
+        pitch = (self.depth + 1) * self.line
+        source, width = self.left + self.a_rows[first], simd.as_value(self.line)
+        pack_rows(
+            source, self.a_depths, self.depth, end - first, width, self.packed_a, pitch, self.line
+        )
+        for i in loop(0, GROUP):
+            self.packed_rows[i] = i // self.line * pitch + i % self.line
+        self.fetched.value = end
+
+    def fetch_row_ends(self, first: Value) -> None:
+        """The hardware cannot foresee where the next tile's rows begin and end."""
+        for row in loop(first, minimum(first + self.job.tile_rows, self.rows)):
+            start = self.left + self.a_rows[row]
+            for near in 0, self.line:
+                prefetch(start + (self.a_depths[0] + near), 2)
+                prefetch(start + (self.a_depths[self.depth - 1] - near), 2)
+
+    def run_tiles(self, i: Value, left: list[Value], end: Value) -> None:
+        job, in_place = self.job, self.job.unpacked_step != 0
+        whole = i + job.tile_rows <= self.rows
+        for j in loop(0, job.columns, job.tile_columns):
+            out = self.c + self.place + j
+            sources = self.right + self.b_depths[0] + j, self.panels + j * self.depth
+            from_bias = select(self.has_bias, address_of(self.bias_start + j), 0)
+            fetches = whole & (self.fetched.value < minimum(end + GROUP + self.line, self.rows))
+            call_address(
+                select(fetches, job.fetching_tile, select(whole, job.tile, job.last_tile)),
+                *left, self.depth,
+                select(in_place, *map(address_of, sources)),
+                select(in_place, job.unpacked_step, job.tile_columns),
+                out, self.c_rows + i, job.columns - j,
+                select(self.adds, address_of(out), from_bias),
+                select(self.adds, address_of(self.c_rows + i), address_of(self.bias_rows)),
+                self.left + self.a_depths[0] + self.a_rows[self.fetched.value], self.a_step,
+            )  # fmt: skip
+            self.fetched.value = minimum(self.fetched.value + self.line, self.rows)
+
+    def finish(self, top: Value, bottom: Value) -> None:
+        """Runs the epilogue on these rows of C, with one call for each run of adjoining rows."""
+        first = Local(self.c_rows[top])
+        for row in loop(top, bottom):
+            end = self.c_rows[row] + self.job.columns
+            with when((row + 1 == bottom) | (self.c_rows[row + 1] != end)):
+                call_address(self.epilogue, self.place + first.value, self.place + end, self.words)
+                first.value = self.c_rows[row + 1]
+
+
+_CONTRACT = EmittedKernel(_Task, name="contract")

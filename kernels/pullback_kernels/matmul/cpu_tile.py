@@ -30,17 +30,18 @@ def tallest(vectors: int) -> int:
 
 
 @functools.cache
-def tile(dtype: Dtype, rows: int, vectors: int, scattered: bool) -> int:
+def tile(dtype: Dtype, rows: int, vectors: int, scattered: bool, fetches: bool = False) -> int:
     """The address of the tile of this shape. Its arguments are those of `emit`, as words.
 
     `scattered` says that each step reads a new cache line of A, as in a gradient for weights.
+    A tile that `fetches` takes two more words, an address and a stride in elements, and with each
+    step brings one more line from there to the second-level cache, for the work that comes next.
     """
     lanes = host.lanes(dtype.itemsize)
 
     def emit(*words: Any) -> None:
-        a, a_rows, a_depths, depth, panel, panel_step, c, c_rows, columns, start, start_rows = (
-            Value(word, INT64) for word in words
-        )
+        a, a_rows, a_depths, depth, panel, panel_step, *rest = (Value(w, INT64) for w in words)
+        c, c_rows, columns, start, start_rows, *ahead = rest
         left = [pointer_to(a, dtype) + pointer_to(a_rows, INT64)[i] for i in range(rows)]
         out = [pointer_to(c, dtype) + pointer_to(c_rows, INT64)[i] for i in range(rows)]
         sums = [[Local(simd.constant(0, dtype, lanes)) for _ in range(vectors)] for _ in left]
@@ -54,13 +55,15 @@ def tile(dtype: Dtype, rows: int, vectors: int, scattered: bool) -> int:
             offset = pointer_to(a_depths, INT64)[k]
             for row in (left[0], left[-1]) if scattered else ():
                 prefetch(row + pointer_to(a_depths, INT64)[k + LOOKAHEAD])
+            if fetches:
+                prefetch(pointer_to(ahead[0], dtype) + k * ahead[1], 2)
             for row, totals in zip(left, sums, strict=True):
                 number = simd.splat(row[offset], lanes)
                 for vector, total in zip(right, totals, strict=True):
                     total.value = simd.fma(number, vector, total.value)
 
-        # Two steps a turn. With more rows, LLVM would load both steps at once and spill the sums.
-        paired = depth & (0 if rows > 6 else -2)
+        # Two steps a turn. With more to do, LLVM would load both at once and spill the sums.
+        paired = depth & (0 if rows > 6 or fetches else -2)
         for k in simd.loop(0, paired, 2):
             step(k)
             step(k + 1)
@@ -81,5 +84,5 @@ def tile(dtype: Dtype, rows: int, vectors: int, scattered: bool) -> int:
             for j, total in enumerate(totals):
                 store(row + j * lanes, total.value, count(j))
 
-    key = repr((dtype, rows, vectors, scattered))
-    return native.load("tile", key, lambda: native.function([simd.I64] * 11, emit))
+    key = repr((dtype, rows, vectors, scattered, fetches))
+    return native.load("tile", key, lambda: native.function([simd.I64] * (11 + 2 * fetches), emit))

@@ -4,6 +4,7 @@ import functools
 import os
 import platform
 import warnings
+from pathlib import Path
 from typing import NamedTuple
 
 
@@ -66,6 +67,21 @@ def instruction_set() -> InstructionSet:
 def lanes(itemsize: int) -> int:
     """How many numbers of this size fill a vector register."""
     return instruction_set().vector_bytes // itemsize
+
+
+@functools.cache
+def cache_bytes() -> int:
+    """The size of one core's second-level cache, or a guess where the system does not say."""
+    try:
+        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return min(max(int(size.strip().removesuffix("K")) << 10, 1 << 18), 1 << 21)
+    except (OSError, ValueError):
+        return 1 << 19
+
+
+@functools.cache
+def uses_winograd() -> bool:
+    return os.environ.get("PULLBACK_WINOGRAD") != "0"
 
 
 @functools.cache

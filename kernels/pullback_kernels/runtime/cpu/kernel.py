@@ -1,14 +1,18 @@
-"""Launching a Numba function on the pool."""
+"""Launching a function on the pool."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from pullback_kernels.runtime.cpu import jit
+from pullback_kernels.runtime.cpu import jit, native
 from pullback_kernels.runtime.cpu.launches import launch
-from pullback_kernels.runtime.cpu.simd import INT64
+from pullback_kernels.runtime.cpu.pointers import pointer_to
+from pullback_kernels.runtime.cpu.simd import I64, INT64, Value
+
+BYTE = np.dtype(np.uint8)
 
 
 class Kernel:
@@ -31,9 +35,39 @@ class Kernel:
             words.extend(arg if isinstance(arg, tuple) else (arg,))
         key = tuple(kinds)
         if key not in self._compiled:
-            signature = (int, np.dtype(np.uint8), *key)
-            self._compiled[key] = jit.load(self._function, signature, 2, self._variant)
+            self._compiled[key] = self._load(key)
         launch(self._compiled[key], tasks, words)
+
+    def _load(self, kinds: tuple[Any, ...]) -> int:
+        return jit.load(self._function, (int, BYTE, *kinds), 2, self._variant)
+
+
+class EmittedKernel(Kernel):
+    """The same for a function that Python runs once on `simd` values, to emit the code.
+
+    It compiles many times sooner than a Numba function, but has `loop` and `when` for its control.
+    No two have the same name and variant.
+    """
+
+    def __init__(self, function: Callable[..., Any], variant: Any = (), name: str = "") -> None:
+        super().__init__(function, variant)
+        self._name = name or function.__name__.strip("_")
+
+    def _load(self, kinds: tuple[Any, ...]) -> int:
+        def emit(task: Any, scratch: Any, block: Any) -> None:
+            start = pointer_to(Value(block, INT64), INT64)
+            words = (start[i] for i in itertools.count())
+
+            def argument(kind: Any) -> Any:
+                if isinstance(kind, np.dtype):
+                    return pointer_to(next(words), kind)
+                return next(words) if kind is int else kind(*(next(words) for _ in kind._fields))
+
+            own = pointer_to(Value(scratch, INT64), BYTE)
+            self._function(Value(task, INT64), own, *[argument(kind) for kind in kinds])
+
+        key = repr((kinds, self._variant))
+        return native.load(self._name, key, lambda: native.function([I64] * 3, emit))
 
 
 def specialized(make: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:

@@ -26,8 +26,8 @@ from pullback_kernels.runtime.cpu.atomics import (
 from pullback_kernels.runtime.cpu.pointers import Pointer, address_of, pointer_to
 from pullback_kernels.runtime.cpu.simd import I32, I64, INT64, as_value, builder, primitive
 
-# What each task may use as it likes, aligned to a cache line.
-SCRATCH_BYTES = 1 << 20
+# What each task may use as it likes, aligned to a cache line. Pages that none touches are free.
+SCRATCH_BYTES = 1 << 22
 # Some hundreds of microseconds: longer than the Python between two kernels of a step.
 SPINS = 8192
 

@@ -187,6 +187,8 @@ def lane_numbers(lanes: int, dtype: Dtype = INT64) -> Any:
 
 @primitive
 def select(condition: Any, if_true: Any, if_false: Any) -> Any:
+    if not isinstance(if_true, Value) and not isinstance(if_false, Value):
+        if_true = as_value(if_true)
     a, b = (splat(x, condition.lanes or x.lanes) for x in alike(if_true, if_false))
     return a.holding(builder().select(condition.ir, a.ir, b.ir))
 

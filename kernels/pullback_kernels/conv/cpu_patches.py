@@ -1,0 +1,137 @@
+"""How Winograd's kernels cut images into patches, and move a patch to and from its 36 points."""
+
+import itertools
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from pullback_kernels.conv.cpu_transforms import SIDE, Matrix, Square, to_points
+from pullback_kernels.runtime.cpu import host, simd
+from pullback_kernels.runtime.cpu.pointers import (
+    Pointer,
+    address_of,
+    load,
+    pointer_at,
+    prefetch,
+    store,
+)
+from pullback_kernels.runtime.cpu.simd import Value, loop, select
+
+POINTS = SIDE * SIDE
+# A table of addresses has this many words for each row of a patch.
+TABLE_ROW = 8
+TABLE = SIDE * TABLE_ROW
+
+
+class Image(NamedTuple):
+    """A batch of images, whose first patch starts `top` and `left` pixels before the corner."""
+
+    height: int
+    width: int
+    channels: int
+    top: int
+    left: int
+
+
+class Grid(NamedTuple):
+    """The patches of one image, and how many pixels lie between neighbours."""
+
+    rows: int
+    columns: int
+    row_step: int
+    column_step: int
+
+
+class Patch:
+    """The place of one patch in an image, as the kernel finds it from the patch's number."""
+
+    def __init__(self, number: Value, grid: Any, image: Any) -> None:
+        # A narrow division is several times quicker, and patches never number 2**32.
+        rest, column = (x.astype("i8") for x in _divided(number, grid.columns))
+        example, row = (x.astype("i8") for x in _divided(rest, grid.rows))
+        self.image = image
+        self.top, self.left = (
+            row * grid.row_step - image.top,
+            column * grid.column_step - image.left,
+        )
+        self.start = (
+            (example * image.height + self.top) * image.width + self.left
+        ) * image.channels
+
+    def offset(self, down: Any, across: Any) -> Value:
+        return self.start + (self.image.width * down + across) * self.image.channels
+
+    def has(self, down: Any, across: Any) -> Value:
+        row, column = self.top + down, self.left + across
+        return (row >= 0) & (row < self.image.height) & (column >= 0) & (column < self.image.width)
+
+    def list_pixels(self, x: Pointer, zeros: Pointer, table: Pointer) -> None:
+        """The address of each pixel, or of `zeros` for those outside the image."""
+        across = simd.lane_numbers(TABLE_ROW)
+        for down in range(SIDE):
+            inside = self.offset(down, across) * x.dtype.itemsize + address_of(x)
+            store(
+                table + down * TABLE_ROW, select(self.has(down, across), inside, address_of(zeros))
+            )
+
+
+def _divided(a: Value, b: Value) -> tuple[Value, Value]:
+    narrow = a.astype("u4")
+    return narrow // b, narrow % b
+
+
+def pixel(table: Pointer, down: Any, across: Any, like: Pointer) -> Pointer:
+    return pointer_at(table[down * TABLE_ROW + across], like)
+
+
+def vectors(channels: Value, like: Pointer, ragged: bool) -> Iterator[tuple[Value, Value | None]]:
+    """Where each vector of channels starts, and if they are `ragged`, how many are left."""
+    for first in loop(0, channels, host.lanes(like.dtype.itemsize)):
+        yield first, channels - first if ragged else None
+
+
+def transform_pixels(
+    table: Pointer, matrices: tuple[Matrix, Matrix], channels: Value, ragged: bool,
+    target: Pointer, pitch: Value, step: int, pixel_pitch: Value,
+) -> None:  # fmt: skip
+    """From the pixels in a table to points that lie `pitch` apart.
+
+    Meanwhile it fetches what is new in the next patch, which lies `step` pixels to the right.
+    """
+    lanes, (height, width) = host.lanes(target.dtype.itemsize), (m.shape[1] for m in matrices)
+    for first, count in vectors(channels, target, ragged):
+        for i, j in itertools.product(range(height), range(width - step, width)):
+            prefetch(pixel(table, i, j, target) + first + pixel_pitch * step, 2)
+        square = [
+            [load(pixel(table, i, j, target) + first, lanes, count) for j in range(width)]
+            for i in range(height)
+        ]
+        store_points(to_points(*matrices, square), target + first, pitch)
+
+
+def store_points(square: Square, target: Pointer, pitch: Value) -> None:
+    for j, i in itertools.product(range(SIDE), repeat=2):
+        store(target + pitch * (i * SIDE + j), square[i][j])
+
+
+def load_points(source: Pointer, pitch: Value) -> Square:
+    lanes = host.lanes(source.dtype.itemsize)
+    return [
+        [load(source + pitch * (i * SIDE + j), lanes) for j in range(SIDE)] for i in range(SIDE)
+    ]
+
+
+def is_finite(square: Square) -> Value:
+    """Also false, harmlessly, if the sum overflows."""
+    rows = [sum(row[1:], row[0]) for row in square]
+    return simd.lane_sum(sum(rows[1:], rows[0]) * 0) == 0
+
+
+def odd_lines(size: int, line: int) -> int:
+    """Room for `size` elements. Points so far apart fall in different sets of the cache."""
+    return (-(-size // line) | 1) * line
+
+
+def clear(target: Pointer, count: Value) -> None:
+    lanes = host.lanes(target.dtype.itemsize)
+    for i in loop(0, count, lanes):
+        store(target + i, simd.constant(0, target.dtype, lanes))
