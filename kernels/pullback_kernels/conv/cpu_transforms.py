@@ -4,8 +4,8 @@ Along each axis, a filter of `taps` gives `7 - taps` results from six pixels as
 
     results = spread(7 - taps).T @ ((filter_matrix(taps) @ filter) * (PATCH @ pixels))
 
-The matrices evaluate polynomials at 0, two pairs of opposite points, and infinity. Of all sixteenths,
-these amplify rounding least: a quarter as much as the customary ±1 and ±2, at the same cost.
+The matrices evaluate polynomials at 0, two pairs of opposite points, and infinity. Of all
+sixteenths, these amplify rounding least: a quarter as much as the customary ±1 and ±2.
 """
 
 import functools

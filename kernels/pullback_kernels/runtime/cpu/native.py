@@ -55,12 +55,7 @@ def object_code(module: Any, machine: Any = None) -> bytes:
     # The code is already in vectors, and unrolled where that pays.
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = binding.create_pass_builder(machine, options)
-    if any(symbol.name.startswith("_ZN08NumbaEnv") for symbol in module.global_variables):
-        manager = binding.create_new_module_pass_manager()  # Numba has optimized it already
-        manager.add_global_dead_code_eliminate_pass()
-    else:
-        manager = passes.getModulePassManager()
-    manager.run(module, passes)
+    passes.getModulePassManager().run(module, passes)
     return bytes(machine.emit_object(module))
 
 

@@ -3,6 +3,7 @@
 Imported only when something must be compiled: cached kernels load without Numba's compiler.
 """
 
+import functools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,15 +11,15 @@ from typing import Any
 import numba
 import numpy as np
 from llvmlite import binding, ir
-from numba.core import types
+from numba.core import codegen, compiler, registry, types
+from numba.core.compiler_lock import global_compiler_lock
 from numba.core.typing import signature, templates
-from numba.extending import lower_builtin, models, register_jitable, register_model
+from numba.extending import lower_builtin, models, register_model
 from numba.np.numpy_support import as_dtype
 
 from pullback_kernels.runtime.cpu import simd
 from pullback_kernels.runtime.cpu.pointers import Pointer
 
-_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "and_", "or_")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
@@ -120,6 +121,49 @@ def _expose_operators() -> None:
 _expose_operators()
 
 
+class _Unoptimized(codegen.JITCodeLibrary):  # type: ignore[misc]
+    """Numba would optimize each helper, and then each caller, and make machine code of them all.
+
+    That is most of its time, and `native` does it once, for the whole kernel.
+    """
+
+    def _optimize_functions(self, module: Any) -> None: ...
+
+    def _optimize_final_module(self) -> None: ...
+
+    def _finalize_final_module(self) -> None:
+        self._finalized = True
+
+
+@functools.cache
+def _lowered(function: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    flags, target = compiler.Flags(), registry.cpu_target
+    flags.no_compile = flags.no_cpython_wrapper = flags.no_cfunc_wrapper = True
+    flags.error_model = "numpy"
+    contexts = target.typing_context, target.target_context
+    with global_compiler_lock:
+        library = _Unoptimized(target.target_context.codegen(), function.__qualname__)
+        result = compiler.compile_extra(*contexts, function, arguments, None, flags, {}, library)
+        library.finalize()
+    return result
+
+
+def _expose_helper(function: Callable[..., Any]) -> None:
+    class Template(templates.AbstractTemplate):  # type: ignore[misc]
+        key = function
+
+        def generic(self, args: Sequence[Any], keywords: Any) -> Any:
+            return _lowered(function, tuple(map(types.unliteral, args))).signature
+
+    def lower(context: Any, builder: Any, called: Any, args: Sequence[Any]) -> Any:
+        lowered = _lowered(function, called.args)
+        context.add_linking_libs([lowered.library])
+        return context.call_internal_no_propagate(builder, lowered.fndesc, called, args)[1]
+
+    templates.infer_global(function, types.Function(Template))
+    lower_builtin(function, types.VarArg(types.Any))(lower)
+
+
 def argument_type(kind: Any) -> Any:
     """The Numba type for a kind of argument: a dtype, `int`, or a named tuple of ints."""
     if isinstance(kind, np.dtype):
@@ -136,13 +180,11 @@ def compile_function(
     for new in set(simd.PRIMITIVES) - _registered:
         _expose(new)
     for new in set(helpers) - _registered:
-        register_jitable(**_OPTIONS)(new)
+        _expose_helper(new)
     _registered.update(simd.PRIMITIVES, helpers)
 
-    dispatcher = numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)
     arguments = tuple(map(argument_type, kinds))
-    dispatcher.compile(arguments)
-    compiled = dispatcher.overloads[arguments]
+    compiled = _lowered(function, arguments)
     convention = compiled.target_context.call_conv
     prototype = convention.get_function_type(compiled.signature.return_type, arguments)
 
