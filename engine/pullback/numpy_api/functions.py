@@ -116,7 +116,8 @@ _SAME_IN_LINALG = """cholesky cross det diagonal eig eigvals inv matmul matrix_n
 _REDUCTIONS = "all any argmax argmin count_nonzero max min"
 _TRANSFORMS = "fft ifft rfft irfft"
 
-FUNCTIONS: dict[Any, Function] = {
+# With `Any` for keys, mypy infers a type common to all these overloads, which takes minutes.
+FUNCTIONS: dict[object, Function] = {
     **{getattr(np, name): getattr(pb, name) for name in _SAME.split()},
     **{getattr(np, name): _reduction(getattr(pb, name)) for name in _REDUCTIONS.split()},
     np.amax: _reduction(pb.max),
