@@ -282,8 +282,8 @@ def test_the_gradients_of_slices_are_added_in_place(device):
     assert (
         len(
             {
-                entry.program.placement.offsets[n.outputs[0]]
-                for n in entry.program.body.nodes
+                entry.parts[0].program.placement.offsets[n.outputs[0]]
+                for n in entry.parts[0].program.body.nodes
                 if n.op.name == "update_slice"
             }
         )

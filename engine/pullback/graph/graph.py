@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.autodiff.reverse import is_list_of_numbers
 from pullback.autodiff.tape import Tape
 from pullback.core import convert, settings, tree
-from pullback.core.interpreter import BOTTOM, on_top, top
+from pullback.core.interpreter import BOTTOM, Tracer, escaped, on_top
 from pullback.core.spec import Spec
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
-from pullback.core.weak import WeakFloat
 from pullback.errors import DtypeError, ShapeError
 from pullback.graph import display
 from pullback.graph.body import Value
 from pullback.graph.jit import Jitted
 from pullback.graph.simplify import without_dead_work
-from pullback.graph.stage import HOST_FLOAT, stage
+from pullback.graph.stage import stage
 
 
 def make_graph(f: Callable[..., Any], *specs: Any) -> Graph:
@@ -55,6 +53,8 @@ class Graph:
         self._args = args
         with on_top(BOTTOM):
             self._staged = stage(flat, tree.leaves(args), nested=False)
+        if any(isinstance(x._data, Tracer) for x in self._staged.captured):
+            raise escaped()
         self.variables = list(self._staged.variables)
         self.inputs = [x._spec for x in tree.leaves(args)]
         results = self._staged.body.outputs[: len(tree.leaves(self._result))]
@@ -67,17 +67,10 @@ class Graph:
         inputs = [_checked(number, x, like) for number, (x, like) in enumerate(pairs)]
         return tree.rebuild(self._result, self._compiled(*inputs))
 
-    def _replay(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        staged, now = self._staged, top()
-        numbers = [_as_number(now.read_setting(*place)) for place in staged.numbers]
-        outputs = staged.body.replay(
-            *inputs, *map(now.read, staged.variables), *numbers, *staged.captured
-        )
-        for variable, value in zip(staged.written, outputs[len(self.outputs) :], strict=True):
-            now.write(variable, value)
-        for place, value in staged.assignments:
-            now.write_setting(*place, value)
-        return outputs[: len(self.outputs)]
+    def _replay(self, *inputs: Tensor) -> Sequence[Tensor]:
+        staged = self._staged
+        outputs = staged.body.replay(*inputs, *staged.read_state(), *staged.captured)
+        return staged.write_state(outputs)
 
     def gradients(self, wrt: Sequence[int | Variable] | None = None) -> Graph:
         """The graph from the same inputs to a list of gradients of the summed first output.
@@ -104,23 +97,16 @@ class Graph:
 
         return Graph(gradients, self._args)
 
-    def _names(self) -> dict[Value, str]:
-        staged = self._staged
-        names = itertools.chain(
-            (f"x{i}" for i in range(len(self.inputs))),
-            (variable.name or f"variable{i}" for i, variable in enumerate(staged.variables)),
-            (f"{type(owner).__name__}.{setting.name}" for setting, owner in staged.numbers),
-            (f"constant{i}" for i in range(len(staged.captured))),
-        )
-        return dict(zip(staged.body.inputs, names, strict=True))
-
     def _listing(self) -> display.Listing:
-        names, body = self._names(), self._staged.body
-        targets = dict(
-            zip(self._staged.variables, list(names.values())[len(self.inputs) :], strict=False)
-        )
-        written = [targets[variable] for variable in self._staged.written]
-        return display.Listing(without_dead_work(body), names, written)
+        staged, inputs = self._staged, self._staged.layout()
+        names = {value: f"x{i}" for i, value in enumerate(inputs.arguments)}
+        for i, (variable, value) in enumerate(inputs.variables.items()):
+            names[value] = variable.name or f"variable{i}"
+        for (setting, owner), value in zip(staged.numbers, inputs.numbers, strict=True):
+            names[value] = f"{type(owner).__name__}.{setting.name}"
+        names |= {value: f"constant{i}" for i, value in enumerate(inputs.captured)}
+        written = [names[inputs.variables[variable]] for variable in staged.written]
+        return display.Listing(without_dead_work(staged.body), names, written)
 
     def __str__(self) -> str:
         return self._listing().text()
@@ -133,10 +119,6 @@ class Graph:
 
     def _repr_svg_(self) -> str | None:
         return display.svg(self.to_dot())
-
-
-def _as_number(value: Any) -> Tensor:
-    return value._exact if isinstance(value, WeakFloat) else convert.number(value, HOST_FLOAT.dtype)
 
 
 def _checked(number: int, given: Any, like: Tensor) -> Tensor:

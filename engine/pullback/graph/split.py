@@ -6,13 +6,17 @@ from collections.abc import Sequence
 from typing import Any
 
 from pullback.autodiff.tape import Recorder, gradient_or_zeros
-from pullback.core.interpreter import BOTTOM, Rule, top
 from pullback.core.sparse import SparseRows
 from pullback.core.tensor import Tensor
-from pullback.graph import arguments
 from pullback.graph.body import Body
 from pullback.graph.program import Program
-from pullback.graph.simplify import Simplifier, without_dead_work
+from pullback.graph.simplify import simplified, without_dead_work
+
+
+def spread(present: Sequence[Any], where_to: Sequence[Any]) -> list[Any]:
+    """The items in the places that are true, with None between them."""
+    remaining = iter(present)
+    return [next(remaining) if place else None for place in where_to]
 
 
 def replay_and_pull(
@@ -39,25 +43,16 @@ def replay_and_pull(
 
 
 class Split:
-    """`results` is how many of the body's outputs are the function's, and so may have gradients."""
+    """Takes a body whose `seeds` are gradients, and that gives `outputs` values and then gradients.
 
-    def __init__(self, name: str, body: Body, results: int, wanted: Sequence[bool]) -> None:
-        self.name, self.body, self.results = name, body, results
-        trace = Simplifier()
-        inputs = [trace.input(value.spec, value.device) for value in body.inputs]
-        dys = [
-            trace.input(v.spec, v.device) if v.spec.inexact else None
-            for v in body.outputs[:results]
-        ]
-        leaves: list[Tensor] = []
-        with trace:
-            outputs, gradients = replay_and_pull(body, inputs, wanted, dys)
-            self.form = arguments.take_apart(gradients, leaves)
-        both = trace.finish([*outputs, *leaves])
+    `forward` maps the other inputs to those values, and to what `backward` takes before the seeds.
+    """
 
-        ins, seeds = both.inputs[: len(inputs)], both.inputs[len(inputs) :]
-        outs, grads = both.outputs[: len(outputs)], both.outputs[len(outputs) :]
-        seeded = set(seeds)
+    def __init__(self, both: Body, seeds: slice, outputs: int) -> None:
+        both = simplified(both)
+        ins, dys = both.inputs[: seeds.start] + both.inputs[seeds.stop :], both.inputs[seeds]
+        outs, grads = both.outputs[:outputs], both.outputs[outputs:]
+        seeded = set(dys)
         for node in both.nodes:
             seeded.update(() if seeded.isdisjoint(node.inputs) else node.outputs)
         forward = both.needed_for(
@@ -69,22 +64,5 @@ class Split:
         saved = [value for value in read if value in available]
         self.forward = Program(without_dead_work(Body(ins, both.constants, forward, outs + saved)))
         self.backward = Program(
-            without_dead_work(Body(saved + seeds, both.constants, backward, grads))
+            without_dead_work(Body(saved + dys, both.constants, backward, grads))
         )
-
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        inputs, count = [x._alias() for x in inputs], len(self.body.outputs)
-        arrays = self.forward.run([x._data for x in inputs])
-        outputs, saved = self.forward.tensors(arrays)[:count], arrays[count:]
-
-        def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
-            if top() is not BOTTOM:  # the backward pass is itself being transformed
-                return replay_and_pull(self.body, inputs, wanted, dys)[1]
-            found = self.backward.run([*saved, *(dy._data for dy in dys if dy is not None)])
-            gradients = arguments.put_together(
-                self.form, iter(self.backward.tensors(found)), traced=False
-            )
-            return [g if needed else None for g, needed in zip(gradients, wanted, strict=True)]
-
-        results = top().attach(outputs[: self.results], inputs, Rule(self.name, pull))
-        return [*results, *outputs[self.results :]]

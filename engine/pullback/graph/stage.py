@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from pullback.core import convert, dtypes
 from pullback.core.interpreter import Rule, Tracer, on_top, top
@@ -15,7 +16,7 @@ from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
 from pullback.core.weak import WeakFloat
 from pullback.errors import NoValueError
-from pullback.graph.body import Body, Value
+from pullback.graph.body import Body, Node, Value
 from pullback.graph.trace import Trace
 from pullback.ops.update import unless_faulty
 from pullback_kernels.runtime import faults
@@ -24,6 +25,15 @@ HOST_FLOAT = Spec.of((), dtypes.float64)
 
 # A setting and the object that has it.
 Place = tuple[Setting[Any], Any]
+
+
+class Layout(NamedTuple):
+    """A staged body's inputs, by what they stand for."""
+
+    arguments: list[Value]
+    variables: dict[Variable, Value]
+    numbers: list[Value]
+    captured: list[Value]
 
 
 @dataclasses.dataclass(eq=False)
@@ -47,6 +57,27 @@ class Staged:
         # A module can move its variables.
         self.devices = [variable._device for variable in self.variables]
 
+    def layout(self) -> Layout:
+        sizes = len(self.variables), len(self.numbers), len(self.captured)
+        ends = itertools.accumulate((0, len(self.body.inputs) - sum(sizes), *sizes))
+        arguments, variables, *rest = (self.body.inputs[a:b] for a, b in itertools.pairwise(ends))
+        return Layout(arguments, dict(zip(self.variables, variables, strict=True)), *rest)
+
+    def read_state(self) -> list[Tensor]:
+        """The present values of the variables and the numbers."""
+        now = top()
+        numbers = (_as_number(now.read_setting(*place)) for place in self.numbers)
+        return [*map(now.read, self.variables), *numbers]
+
+    def write_state(self, outputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Assigns what the function assigned, and gives its results."""
+        now, count = top(), len(outputs) - len(self.written)
+        for variable, value in zip(self.written, outputs[count:], strict=True):
+            now.write(variable, value)
+        for place, value in self.assignments:
+            now.write_setting(*place, value)
+        return outputs[:count]
+
     def still_holds(self) -> bool:
         if [variable._device for variable in self.variables] != self.devices:
             return False
@@ -57,30 +88,41 @@ class Staged:
         return True
 
 
+@dataclasses.dataclass
+class Effects:
+    """What the traced function has read and written so far."""
+
+    first_reads: dict[Variable, Tensor] = dataclasses.field(default_factory=dict)
+    written: dict[Variable, Tensor] = dataclasses.field(default_factory=dict)
+    numbers: dict[Any, tuple[Place, Tensor]] = dataclasses.field(default_factory=dict)
+    guards: dict[Any, tuple[Place, Any]] = dataclasses.field(default_factory=dict)
+    assignments: dict[Any, tuple[Place, Any]] = dataclasses.field(default_factory=dict)
+
+    def inputs(self) -> list[Value]:
+        hidden = *self.first_reads.values(), *(number for _, number in self.numbers.values())
+        return [x._data for x in hidden]
+
+
 class Stage(Trace):
     """A `nested` one, for a branch or a loop's body, leaves settings to the interpreter below."""
 
     def __init__(self, nested: bool) -> None:
         super().__init__()
         self.nested = nested
-        self.first_reads: dict[Variable, Tensor] = {}
+        self.effects = Effects()
         self.current: dict[Variable, Tensor] = {}
-        self.written: dict[Variable, Tensor] = {}
-        self.numbers: dict[Any, tuple[Place, Tensor]] = {}
-        self.guards: dict[Any, tuple[Place, Any]] = {}
-        self.assignments: dict[Any, tuple[Place, Any]] = {}
 
     def read(self, variable: Variable) -> Tensor:
-        if variable not in self.first_reads:
-            first = self.first_reads[variable] = self.input(variable._spec, variable.device)
+        first_reads = self.effects.first_reads
+        if variable not in first_reads:
+            first = first_reads[variable] = self.input(variable._spec, variable.device)
             self.current.setdefault(variable, first)
             if not self.nested:
                 self.examples[first._data] = variable._value
         if variable not in self.current:
             with on_top(self):
-                self.current[variable] = assigned(
-                    self.written[variable], self.first_reads[variable]
-                )
+                new = self.effects.written[variable]
+                self.current[variable] = assigned(new, first_reads[variable])
         return self.current[variable]._alias()
 
     def write(self, variable: Variable, value: Tensor) -> None:
@@ -96,24 +138,24 @@ class Stage(Trace):
             self._store(target, value)
 
     def _store(self, variable: Variable, value: Tensor) -> None:
-        self.written[variable] = value._alias()
+        self.effects.written[variable] = value._alias()
         del self.current[variable]
 
     def read_setting(self, setting: Setting[Any], owner: Any) -> Any:
-        key = setting, id(owner)
-        if key in self.assignments:
-            return self.assignments[key][1]
+        key, effects = (setting, id(owner)), self.effects
+        if key in effects.assignments:
+            return effects.assignments[key][1]
         if self.nested:
             return self.below.read_setting(setting, owner)
         value = setting.stored(owner)
         if not (isinstance(setting, Number) and type(value) is float):
-            self.guards.setdefault(key, ((setting, owner), value))
+            effects.guards.setdefault(key, ((setting, owner), value))
             return value
-        if key not in self.numbers:
+        if key not in effects.numbers:
             number = self.input(HOST_FLOAT, None)
-            self.numbers[key] = (setting, owner), number
+            effects.numbers[key] = (setting, owner), number
             self.examples[number._data] = convert.number(value, dtypes.float64)
-        return WeakFloat(self.numbers[key][1])
+        return WeakFloat(effects.numbers[key][1])
 
     def write_setting(self, setting: Setting[Any], owner: Any, value: Any) -> None:
         if setting.name not in vars(owner):  # the object is being made
@@ -122,31 +164,42 @@ class Stage(Trace):
             where = "in a traced branch or loop" if self.nested else "to a traced value"
             raise NoValueError(f"{type(owner).__name__}.{setting.name} cannot be set {where}")
         else:
-            self.assignments[setting, id(owner)] = (setting, owner), value
+            self.effects.assignments[setting, id(owner)] = (setting, owner), value
 
-    def staged(self, arguments: Sequence[Value], results: Sequence[Tensor]) -> Staged:
-        body = self.finish([*results, *self.written.values()])
-        if not self.nested:
-            self.refuse_escaped()
+    def call(
+        self, f: Callable[..., Sequence[Tensor]], args: Sequence[Tensor]
+    ) -> tuple[list[Value], list[Value]]:
+        """Traces `f` on these inputs, and gives the values of its arguments and of its results."""
+        arguments = [x._data for x in args]
+        with self, faults.possible():
+            results = f(*args)
+        return arguments, [*map(self.value_of, results)]
+
+    def staged(
+        self, arguments: list[Value], nodes: list[Node], results: list[Value], effects: Effects
+    ) -> Staged:
+        outputs = [*results, *map(self.value_of, effects.written.values())]
         # Only plain numbers stay inside, since anything else may need a gradient.
         captured = {
             value: x
-            for value, x in body.constants.items()
+            for value, x in self.body.constants.items()
             if x._device is not None or isinstance(x._data, Tracer)
         }
-        hidden = [*self.first_reads.values(), *(number for _, number in self.numbers.values())]
-        body.inputs = [*arguments, *(x._data for x in hidden), *captured]
-        body.constants = {v: x for v, x in body.constants.items() if v not in captured}
+        constants = {v: x for v, x in self.body.constants.items() if v not in captured}
         return Staged(
-            body,
-            list(self.first_reads),
-            [place for place, _ in self.numbers.values()],
+            Body([*arguments, *effects.inputs(), *captured], constants, nodes, outputs),
+            list(effects.first_reads),
+            [place for place, _ in effects.numbers.values()],
             list(captured.values()),
-            list(self.written),
-            list(self.guards.values()),
-            list(self.assignments.values()),
+            list(effects.written),
+            list(effects.guards.values()),
+            list(effects.assignments.values()),
             self.made_variables,
         )
+
+
+def _as_number(value: Any) -> Tensor:
+    return value._exact if isinstance(value, WeakFloat) else convert.number(value, HOST_FLOAT.dtype)
 
 
 def _equal(a: Any, b: Any) -> bool:
@@ -158,19 +211,8 @@ def assigned(new: Tensor, old: Tensor) -> Tensor:
     return top().attach([new], [old], Rule("assign", lambda dys, _: dys))[0]
 
 
-def stage(
-    f: Callable[..., Sequence[Tensor]],
-    likes: Sequence[Tensor],
-    *,
-    nested: bool,
-    have_data: bool = False,
-) -> Staged:
+def stage(f: Callable[..., Sequence[Tensor]], likes: Sequence[Tensor], *, nested: bool) -> Staged:
     """Traces `f` on tensors of the shapes, dtypes and devices of `likes`."""
     trace = Stage(nested)
-    args = [trace.input(x._spec, x._device) for x in likes]
-    values = list(trace.body.inputs)
-    if have_data:
-        trace.examples.update(zip(values, likes, strict=True))
-    with trace, faults.possible():
-        results = f(*args)
-    return trace.staged(values, results)
+    arguments, results = trace.call(f, [trace.input(x._spec, x._device) for x in likes])
+    return trace.staged(arguments, trace.body.nodes, results, trace.effects)

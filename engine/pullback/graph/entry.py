@@ -1,0 +1,181 @@
+"""One trace of a compiled function, and how a call runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback.autodiff.forward import Dual
+from pullback.core import convert, dtypes, settings
+from pullback.core.interpreter import BOTTOM, Tracer, on_top
+from pullback.core.tensor import Tensor, new_id
+from pullback.devices import Device
+from pullback.errors import DeviceError
+from pullback.graph import arguments
+from pullback.graph.caller import Caller, StandIn, numbers_in
+from pullback.graph.compiled import Compiled
+from pullback.graph.interludes import Interlude, PartedStage
+from pullback.graph.program import Program
+from pullback.graph.simplify import simplified
+from pullback.graph.stage import Staged
+
+
+class Entry:
+    """`key` starts with the form of the arguments."""
+
+    def __init__(
+        self,
+        name: str,
+        f: Callable[..., Any],
+        key: tuple[Any, ...],
+        leaves: list[Any],
+        caller: Caller,
+    ) -> None:
+        self.name, self.key = name, key
+        placed = (x._device for x in leaves if isinstance(x, Tensor) and x._device is not None)
+        self.device: Device = next(placed, settings.current().device)
+        try:
+            self._trace(f, leaves, caller)
+        except DeviceError as error:
+            # Eagerly, NumPy arguments follow the tensors that they meet, such as the weights.
+            others = [device for device in error.devices if device is not self.device]
+            if not others or all(isinstance(x, Tensor) for x in leaves):
+                raise
+            self.device = others[0]
+            self._trace(f, leaves, caller)
+        writes = any(part.staged.written or part.interlude for part in self.parts)
+        # A draw writes a variable, and depends on the levels of vmap.
+        self._sizes = caller.sizes if writes else None
+        # Calls that write variables take turns, or they would lose each other's updates.
+        self._turn: Any = threading.RLock() if writes else contextlib.nullcontext()
+
+    def _placed(self, leaves: Sequence[Any]) -> list[Tensor]:
+        return [x if type(x) is Tensor else convert.asarray(x, device=self.device) for x in leaves]
+
+    def _trace(self, f: Callable[..., Any], leaves: list[Any], caller: Caller) -> None:
+        def flat(*tensors: Tensor) -> list[Tensor]:
+            args, kwargs = arguments.put_together(self.key[0], iter(tensors), traced=True)
+            results: list[Any] = []
+            self._result_form = arguments.take_apart(f(*args, **kwargs), results)
+            return self._placed(results)
+
+        trace, stand_in, first_id, inputs = PartedStage(), StandIn(caller), new_id(), []
+        with on_top(BOTTOM):
+            for x in self._placed(leaves):
+                inputs.append(trace.input(x._spec, x._device))
+                if (example := _without_tangents(x)) is not None:
+                    trace.examples[inputs[-1]._data] = example
+        with on_top(stand_in.top):
+            parts = trace.parts(*trace.call(flat, inputs))
+        if caller.top is BOTTOM:
+            trace.refuse_escaped()
+        captured = parts[0][0].captured
+        depths = {x._id: depth for x in captured if (depth := stand_in.depth_of(x)) is not None}
+        self.parts = [Part(self.name, *part, first_id, depths) for part in parts]
+        # A call that makes state, or closes over a value of a transform, is like no other.
+        closes_over = any(
+            isinstance(x._data, Tracer) or caller.top.follows(x)
+            for x in captured
+            if x._id not in depths
+        )
+        self.reusable = not (trace.made_variables or closes_over or stand_in.looked)
+
+    def serves(self, caller: Caller) -> bool:
+        if not self.reusable or self._sizes not in (None, caller.sizes):
+            return False
+        for part in self.parts:  # noqa: SIM110, since every call comes through here
+            if not part.staged.still_holds():
+                return False
+        return True
+
+    def run(self, leaves: Sequence[Any], caller: Caller) -> Any:
+        values: Sequence[Tensor] = self._placed(leaves)
+        with self._turn:
+            for part in self.parts:
+                values = (
+                    part.run(values) if caller.top is BOTTOM else part.run_under(caller, values)
+                )
+                if interlude := part.interlude:
+                    interlude.function(*values[: interlude.takes])
+                    values = values[interlude.takes :]
+        return arguments.put_together(self._result_form, iter(values), traced=False)
+
+    def what_changed(self, key: tuple[Any, ...], caller: Caller) -> list[str]:
+        if not self.reusable:
+            return ["it made a variable, or closed over a tensor of a transform around it"]
+        forms = zip(("args", "kwargs"), self.key[0].parts, key[0].parts, strict=True)
+        found = [text for name, old, new in forms for text in arguments.differences(old, new, name)]
+        for (setting, owner), value in (g for part in self.parts for g in part.staged.guards):
+            if setting.stored(owner) is not value:
+                found.append(f"{type(owner).__name__}.{setting.name} changed")
+        if self._sizes not in (None, caller.sizes):
+            found.append(f"the sizes of vmap were {self._sizes} and are now {caller.sizes}")
+        return found or ["a device, the precision or the choice of kernels changed"]
+
+
+def _without_tangents(x: Tensor) -> Tensor | None:
+    while isinstance(x._data, Dual):
+        x = x._data.inner
+    return None if isinstance(x._data, Tracer) else x
+
+
+class Part:
+    """The whole function, or as much of it as lies between two interludes.
+
+    `depths` gives the level of vmap for the id of each captured tensor that numbers examples.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        staged: Staged,
+        interlude: Interlude | None,
+        first_id: int,
+        depths: dict[int, int],
+    ) -> None:
+        self.name, self.staged, self.interlude = name, staged, interlude
+        self._first_id, self._depths = first_id, depths
+        # Each variable that is written, and its position among the inputs.
+        variables, positions = staged.layout().variables, _positions(staged.body.inputs)
+        self._written = [(each, positions[variables[each]]) for each in staged.written]
+        self._variables = [positions[value] for value in variables.values()]
+
+    @functools.cached_property
+    def program(self) -> Program:
+        staged = self.staged
+        first = len(staged.body.outputs) - len(staged.written)
+        successors = {out: position for out, (_, position) in enumerate(self._written, first)}
+        return Program(simplified(staged.body, staged.captured), successors, self._variables)
+
+    def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """With no transform around it, so that variables may be updated in place."""
+        program, staged = self.program, self.staged
+        given_up = [i for each, i in self._written if each.device.is_sole_owner(each._value)]
+        arrays = [x._data for x in inputs] + [each._value._data for each in staged.variables]
+        for setting, owner in staged.numbers:
+            arrays.append(convert.number(setting.stored(owner), dtypes.float64)._data)
+        outputs = program.tensors(program.run(arrays, given_up))
+        count = len(outputs) - len(staged.written)
+        for variable, value in zip(staged.written, outputs[count:], strict=True):
+            variable._value = value._holding(variable.device.contiguous(value._data))
+        for (setting, owner), assigned in staged.assignments:
+            BOTTOM.write_setting(setting, owner, assigned)
+        return outputs[:count]
+
+    @functools.cached_property
+    def _compiled(self) -> tuple[Compiled, list[Tensor]]:
+        return Compiled.of(self.name, self.staged, self._first_id)
+
+    def run_under(self, caller: Caller, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        (compiled, captured), depths = self._compiled, self._depths
+        captured = [
+            numbers_in(caller.batches[depths[x._id]], x) if x._id in depths else x for x in captured
+        ]
+        return self.staged.write_state(compiled([*inputs, *self.staged.read_state(), *captured]))
+
+
+def _positions(items: Sequence[Any]) -> dict[Any, int]:
+    return {item: i for i, item in enumerate(items)}
