@@ -9,6 +9,7 @@ from pullback.core.interpreter import NO_PARAMS, as_tuple, top
 from pullback.core.spec import Spec
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
+from pullback.core.weak import WeakFloat
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.gather import gather_op
 from pullback.ops.update import update
@@ -57,10 +58,7 @@ class _Fused(Optimizer):
     def _prepare(self, variable: Variable) -> tuple[Elementwise, list[Variable], list[Operand]]:
         op, slots, rest = self._begin_step(variable)
         dtype = dtypes.real_part(checks.working_dtype(variable.dtype))
-        numbers = [
-            x if isinstance(x, Operand) else convert.number(x, dtype)
-            for x in (self.lr, self.weight_decay, *rest)
-        ]
+        numbers = [_in_dtype(x, dtype) for x in (self.lr, self.weight_decay, *rest)]
         return op, [variable, *(self.slot(variable, name) for name in slots)], numbers
 
     def _check_record(self, number: int, record: Record) -> None:
@@ -71,6 +69,12 @@ class _Fused(Optimizer):
             spec = Spec.of((), dtypes.int64) if name == "steps" else like
             what = f"the slot {name!r} of variable {number}"
             require_match("load_state", what, record.slots[name]._spec, spec)
+
+
+def _in_dtype(number: Any, dtype: dtypes.Dtype) -> Operand:
+    if isinstance(number, WeakFloat):  # or it would be rounded to the variable's dtype
+        return number._number_in(dtype)
+    return number if isinstance(number, Operand) else convert.number(number, dtype)
 
 
 def _log(decay_rate: float) -> float:
