@@ -115,7 +115,7 @@ class Module:
         return self.train(False)
 
     def to_device(self, device: str | Device) -> Self:
-        """Moves all variables, which stay the same objects. An optimizer's slots do not move."""
+        """Moves all variables, which stay the same objects. An optimizer's state follows them."""
         if top() is not BOTTOM:
             raise RuntimeError(
                 f"{type(self).__name__}.to_device: variables cannot move inside a Tape or a "

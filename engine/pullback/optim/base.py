@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -12,6 +13,7 @@ from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.errors import DtypeError, ShapeError
+from pullback.graph.interludes import with_values
 from pullback.ops.creation import zeros
 from pullback.optim import checks
 from pullback.optim.rows import add_gradients, distinct, parts_of
@@ -108,7 +110,8 @@ class Optimizer:
         """Updates one variable from a gradient that is `values[i]` in row `rows[i]`, and else zero.
 
         `rows` ascend and hold no duplicates. A class gets sparse gradients only if it defines this
-        beside its `apply_dense`, or after it. `write_rows` stores the new rows in place.
+        beside its `apply_dense`, or after it. `write_rows` stores the new rows in place. Under
+        `jit`, a subclass's runs as plain Python on every call, between two compiled parts.
         """
         dense = zeros(variable.shape, variable.dtype, device=variable.device)
         dense[rows] = values
@@ -207,7 +210,19 @@ class Optimizer:
         return False
 
     def _apply_repeated_rows(self, rows: Tensor, values: Tensor, variable: Variable) -> None:
-        self.apply_sparse(*distinct(rows, values), variable)
+        # The number of distinct rows depends on the data, so a subclass's code cannot be traced.
+        rate = [] if self._rate is None else [self._rate]
+        step = functools.partial(self._apply_distinct_rows, variable)
+        with_values(f"{type(self).__name__}.apply_sparse", step, rows, values, *rate)
+
+    def _apply_distinct_rows(
+        self, variable: Variable, rows: Tensor, values: Tensor, rate: Tensor | None = None
+    ) -> None:
+        before, self._rate = self._rate, rate
+        try:
+            self.apply_sparse(*distinct(rows, values), variable)
+        finally:
+            self._rate = before
 
 
 def _variables(name: str, given: Iterable[Variable]) -> list[Variable]:

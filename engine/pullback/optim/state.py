@@ -1,7 +1,7 @@
 """What an optimizer remembers between steps, and its saved form."""
 
 from collections import deque
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pullback.core import convert, dtypes
@@ -57,6 +57,7 @@ class Memory:
     """The count of steps, and the slots of each variable in the order they were first seen.
 
     A compiled function holds on to these variables, so loading assigns them and replaces none.
+    When a module has moved a variable, its state follows as soon as it is used.
     """
 
     def __init__(self) -> None:
@@ -65,15 +66,25 @@ class Memory:
         self._waiting: deque[Record] = deque()
         self._steps = _zeros(Spec.of((), dtypes.int64), CPU)
         self._steps_may_move = True
+        # The first variable, and where it was when last looked at.
+        self._leader: tuple[Variable, Device] | None = None
 
     def steps(self) -> Tensor:
         self._steps_may_move &= top() is BOTTOM
-        return self._steps._tensor()
+        return self._count()._tensor()
 
     def count_step(self) -> None:
-        update([self._steps], count_step, self._steps)
+        update([self._count()], count_step, self._steps)
 
-    def meet(self, who: str, variables: Iterable[Variable]) -> None:
+    def _count(self) -> Variable:
+        if self._leader is not None:
+            variable, device = self._leader
+            if variable.device is not device:
+                self._leader = variable, variable.device
+                _move(self._steps, variable.device)
+        return self._steps
+
+    def meet(self, who: str, variables: Collection[Variable]) -> None:
         """Gives each new variable the next loaded record, unless any of them does not fit."""
         new = [variable for variable in variables if variable not in self.slots]
         pairs = zip(new, self._waiting, strict=False)
@@ -82,9 +93,14 @@ class Memory:
         for variable in new:
             loaded = self._waiting.popleft().slots if self._waiting else {}
             self.slots[variable] = {name: _placed(x, variable.device) for name, x in loaded.items()}
-        if new and self._steps_may_move:
+        if new and self._leader is None:
+            self._leader = new[0], new[0].device
             # Beside the variables, a schedule needs no transfer, and a fault stops the count too.
-            self._steps, self._steps_may_move = _placed(self._steps, new[0].device), False
+            if self._steps_may_move:
+                _move(self._steps, new[0].device)
+        for variable in variables:
+            for slot in self.slots[variable].values():
+                _move(slot, variable.device)
 
     def slot(self, variable: Variable, name: str, spec: Spec) -> Variable:
         if variable not in self.slots:
@@ -94,6 +110,7 @@ class Memory:
             slots[name] = _zeros(spec, variable.device)
         elif slots[name]._spec is not spec:
             require_match("slot", f"the slot {name!r}", slots[name]._spec, spec)
+        _move(slots[name], variable.device)
         return slots[name]
 
     def records(self) -> list[Record]:
@@ -119,7 +136,7 @@ class Memory:
 
         self._steps.assign(steps.to_device(self._steps.device))
         self._waiting.clear()
-        self.meet("load_state", loaded)
+        self.meet("load_state", loaded | self.slots)
         self.slots = {variable: self.slots[variable] for variable in (*loaded, *self.slots)}
         for variable, slots in self.slots.items():
             values = loaded.get(variable, {})
@@ -140,6 +157,12 @@ def _zeros(spec: Spec, device: Device) -> Variable:
         return Variable(zeros(spec.shape, spec.dtype, device=device))
 
 
-def _placed(value: Tensor | Variable, device: Device) -> Variable:
+def _move(state: Variable, device: Device) -> None:
+    if state._device is not device:
+        with on_top(BOTTOM):
+            state._value, state._device = state._value.to_device(device), device
+
+
+def _placed(value: Tensor, device: Device) -> Variable:
     with on_top(BOTTOM):
         return Variable(value, device)
