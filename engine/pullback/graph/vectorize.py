@@ -27,12 +27,16 @@ from pullback.graph.scalar_math import rebound
 from pullback.graph.simplify import without_dead_work
 from pullback.graph.trace import Trace
 from pullback.ops.arithmetic import where
+from pullback.ops.creation import full_op, identity_op, stop_gradient_op
 from pullback.ops.elementwise import Elementwise
+from pullback.ops.registry import BUILTIN
 
 Function = Callable[..., Any]
 
 MOST_PATHS = 1024
 MOST_BRANCHES_ON_A_PATH = 64
+# Python counts with bools, where these ops would not.
+_COUNTING = {BUILTIN[name] for name in ("add", "subtract", "negative")}
 
 
 def vectorize(f: Function) -> Function:
@@ -94,11 +98,11 @@ class _Explorer(Trace):
         self._done: dict[Any, Any] = {}
 
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
-        if op.name in ("add", "subtract", "negative") and inputs[0].dtype is dtypes.bool_:
-            inputs = [x.astype(dtypes.int64) for x in inputs]  # as Python counts
-        if op.name == "full" and not params["shape"]:
+        if op in _COUNTING and inputs[0].dtype is dtypes.bool_:
+            inputs = [x.astype(dtypes.int64) for x in inputs]
+        if op is full_op and not params["shape"]:
             return convert.wrap(np.frombuffer(params["value"], params["dtype"]).reshape(()), CPU)
-        if not isinstance(op, Elementwise) and op.name not in ("identity", "stop_gradient"):
+        if not isinstance(op, Elementwise) and op not in (identity_op, stop_gradient_op):
             raise self.refusal(f"{op.name}, which is not elementwise")
         if any(x.ndim for x in inputs):
             raise self.refusal("an array")

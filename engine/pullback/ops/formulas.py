@@ -15,6 +15,7 @@ from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor, new_id
 from pullback.devices import CPU
 from pullback.errors import NoValueError
+from pullback.ops.creation import full_op, identity_op, stop_gradient_op
 from pullback_kernels.elementwise.formula import Formula, Step
 
 
@@ -32,20 +33,21 @@ class _Recorder(Interpreter):
         self.steps: dict[Step, int] = {}
 
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
-        if hasattr(op, "result_dtype"):
-            primitive: Any = op
-            dtype = primitive.result_dtype([x.dtype for x in inputs], params)
-            step = Step(primitive.primitive, tuple(map(self.number_of, inputs)), dtype)
+        from pullback.ops.elementwise import Elementwise, Primitive  # which imports this module
+
+        if isinstance(op, Primitive):
+            dtype = op.result_dtype([x.dtype for x in inputs], params)
+            step = Step(op.primitive, tuple(map(self.number_of, inputs)), dtype)
             return _placeholder(self._add(step), dtype)
-        if op.name in ("identity", "stop_gradient"):
+        if op is identity_op or op is stop_gradient_op:
             return inputs[0]._holding(inputs[0]._data)
-        if op.composition is not None and hasattr(op, "formula"):
+        if isinstance(op, Elementwise):
             # So that `where(c, 0.1, 1.0)` loses nothing in a float64 formula.
             floats = [dtypes.real_part(x.dtype) for x in inputs if x._spec.inexact]
             widest = max(floats, key=lambda dtype: dtype.itemsize, default=dtypes.float32)
             with settings.changed(default_float=widest):
                 return op._compose(inputs, params)
-        if op.name == "full" and not params["shape"]:
+        if op is full_op and not params["shape"]:
             step = Step("constant", (), params["dtype"], params["value"])
             return _placeholder(self._add(step), step.dtype)
         raise TypeError(f"a formula may only use elementwise ops, and {op.name} is not one")
