@@ -1,4 +1,6 @@
+import copy
 import inspect
+import pickle
 import re
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
@@ -374,3 +376,34 @@ def test_a_users_reference_that_returns_its_input():
     first = f(pb.ones((4, 4)))[0]
     f(pb.zeros((4, 4)))
     assert (first.numpy() == 2).all()
+
+
+def test_the_rate_may_be_set_from_an_argument():
+    w, sgd, traces = pb.Variable(np.zeros(())), optim.SGD(1.0), []
+
+    @pb.jit
+    def step(rate):
+        traces.append(0)
+        sgd.apply_gradients([(1.0, w)])
+        sgd.lr = rate / 2
+        sgd.apply_gradients([(1.0, w)])
+
+    step(0.2)
+    step(0.6)
+    assert (sgd.lr, w.item(), len(traces)) == (0.3, -1 - 0.1 - 0.1 - 0.3, 1)
+    with pytest.raises(ValueError, match=r"SGD: lr is -1\.0"):
+        step(-2.0)
+
+
+@pb.jit
+def doubled(x):
+    return 2 * x
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_module_of_compiled_parts_has_their_variables_and_can_be_copied(duplicate):
+    model, x = nn.Sequential(pb.jit(nn.Linear(2, 1)), doubled), pb.ones(2)
+    before, twin = model(x).item(), duplicate(model)
+    twin.load_state({"layers.0.weight": [[1.0], [2.0]], "layers.0.bias": [4.0]})
+    assert (model(x).item(), twin(x).item()) == (before, 14)
+    assert len(nn.Sequential(pb.checkpoint(model)).trainable_variables()) == 2

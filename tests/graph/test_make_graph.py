@@ -75,3 +75,21 @@ def test_the_profile_has_a_table_and_a_trace(device, tmp_path):
     events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
     assert [event["name"] for event in events] == ["add", "add", "sum"]
     assert events[1]["ts"] >= events[0]["dur"] > 0
+
+
+def test_examples_never_share_a_graphs_draws():
+    noisy = lambda x: x + pb.random.uniform(())  # noqa: E731
+    graph = pb.make_graph(noisy, pb.Spec(()))
+    for each in graph, graph.gradients():
+        with pytest.raises(pb.NoValueError, match="Graph: it draws"):
+            pb.vmap(each)(pb.zeros(3))
+    assert len(set(pb.make_graph(pb.vmap(noisy), pb.Spec((3,)))(pb.zeros(3)).tolist())) == 3
+
+
+def test_only_floats_have_gradients():
+    specs = pb.Spec((3,)), pb.Spec((), "int64")
+    with pytest.raises(pb.DtypeError, match=r"Graph\.gradients: input 1 is int64"):
+        pb.make_graph(lambda x, i: x[i], *specs).gradients([1])
+    for f in lambda x, i: None, lambda x, i: i:
+        with pytest.raises(pb.DtypeError, match=r"Graph\.gradients: the first output"):
+            pb.make_graph(f, *specs).gradients()

@@ -74,3 +74,32 @@ def halve_until_small(x):
 def test_what_cannot_be_compiled_is_named(f, message):
     with pytest.raises(TypeError, match=f"vectorize: .*{message}"):
         pb.vectorize(f)([1.0])
+
+
+class Potential:
+    def __call__(self, x):
+        return math.sin(x) if x > 0 else 0
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: round(x, 1) + round(100 * x, -1),
+        lambda x: math.hypot(x, 1, 2) + math.hypot(x),
+        lambda x: math.fmod(x, -2) + sum(divmod(x, 2)),
+        Potential(),
+    ],
+)
+def test_more_of_python_means_what_it_does_on_floats(f):
+    xs = np.array([-3.27, 0.0, 0.44, 2.61])
+    np.testing.assert_allclose(pb.vectorize(f)(xs).numpy(), [*map(f, xs.tolist())], 1e-13)
+
+
+def test_a_path_that_raises_is_explained():
+    def root(x):
+        if x < 0:
+            raise ValueError("negative")
+        return math.sqrt(x)
+
+    with pytest.raises(ValueError, match=r"(?s)negative.*root is run along every path"):
+        pb.vectorize(root)([1.0])

@@ -8,13 +8,14 @@ from typing import Any
 from pullback.autodiff.reverse import is_list_of_numbers
 from pullback.autodiff.tape import Tape
 from pullback.core import convert, settings, tree
-from pullback.core.interpreter import BOTTOM, Tracer, escaped, on_top
+from pullback.core.interpreter import BOTTOM, Tracer, escaped, on_top, top
 from pullback.core.spec import Spec
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
-from pullback.errors import DtypeError, ShapeError
+from pullback.errors import DtypeError, NoValueError, ShapeError
 from pullback.graph import display
 from pullback.graph.body import Value
+from pullback.graph.caller import Caller
 from pullback.graph.jit import Jitted
 from pullback.graph.simplify import without_dead_work
 from pullback.graph.stage import stage
@@ -27,6 +28,8 @@ def make_graph(f: Callable[..., Any], *specs: Any) -> Graph:
     >>> graph.gradients()([1.0, 2.0, 3.0])
     [Tensor([2., 4., 6.], dtype=float32)]
     """
+    if not callable(f):
+        raise TypeError(f"make_graph: takes a function, not {type(f).__name__}")
     return Graph(f, tree.map_leaves(_placeholder, specs, is_leaf=is_list_of_numbers))
 
 
@@ -59,9 +62,16 @@ class Graph:
         self.inputs = [x._spec for x in tree.leaves(args)]
         results = self._staged.body.outputs[: len(tree.leaves(self._result))]
         self.outputs = [value.spec for value in results]
+        # A thread's random state is the one variable that is found through a setting.
+        self._draws = any(isinstance(value, Variable) for _, value in self._staged.guards)
         self._compiled = Jitted(self._replay)
 
     def __call__(self, *xs: Any) -> Any:
+        if self._draws and Caller(top()).batches:
+            raise NoValueError(
+                "Graph: it draws random numbers for one example, which all examples of vmap would "
+                "share. Make the graph of vmap(f), or use vmap(jit(f))"
+            )
         given = tree.matching(self._args, xs, "Graph: the arguments")
         pairs = zip(given, tree.leaves(self._args), strict=True)
         inputs = [_checked(number, x, like) for number, (x, like) in enumerate(pairs)]
@@ -86,6 +96,18 @@ class Graph:
                     f"Graph.gradients: {item!r} is neither a variable nor the position of one of "
                     f"the {len(self.inputs)} inputs"
                 )
+            if isinstance(item, Variable):
+                what, spec = item._label(), item._spec
+            else:
+                what, spec = f"input {item}", self.inputs[item]
+            if not spec.inexact:
+                raise DtypeError(
+                    f"Graph.gradients: {what} is {spec.dtype}, and only floats have gradients"
+                )
+        if not (self.outputs and self.outputs[0].inexact):
+            raise DtypeError(
+                f"Graph.gradients: the first output must be a float, but they are {self.outputs}"
+            )
 
         def gradients(*args: Any) -> list[Tensor]:
             inputs = tree.leaves(args)
@@ -95,7 +117,9 @@ class Graph:
                 first = self._replay(*inputs)[0]._fresh()
             return tape.gradient(first, sources)
 
-        return Graph(gradients, self._args)
+        graph = Graph(gradients, self._args)
+        graph._draws = self._draws
+        return graph
 
     def _listing(self) -> display.Listing:
         staged, inputs = self._staged, self._staged.layout()

@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 
 from pullback.autodiff.tape import Recorder
 from pullback.core.interpreter import stack
+from pullback.core.live import Number, Setting
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
+from pullback.core.weak import WeakFloat
 from pullback.errors import NoValueError
 from pullback.graph.body import Value
 from pullback.graph.stage import Effects, Stage, Staged
@@ -52,12 +54,28 @@ class PartedStage(Stage):
     def __init__(self) -> None:
         super().__init__(nested=False)
         self._cuts: list[_Cut] = []
+        # The numbers that were set to traced floats.
+        self._traced: dict[Any, WeakFloat] = {}
 
     def read(self, variable: Variable) -> Tensor:
         value = super().read(variable)
         if self._cuts:  # an interlude may change it
             self.examples.pop(self.effects.first_reads[variable]._data, None)
         return value
+
+    def read_setting(self, setting: Setting[Any], owner: Any) -> Any:
+        traced = self._traced.get((setting, id(owner)))
+        return super().read_setting(setting, owner) if traced is None else traced
+
+    def write_setting(self, setting: Setting[Any], owner: Any, value: Any) -> None:
+        key = setting, id(owner)
+        self._traced.pop(key, None)
+        if not (isinstance(setting, Number) and isinstance(value, WeakFloat)):
+            super().write_setting(setting, owner, value)
+            return
+        self.pause(lambda x: setattr(owner, setting.name, x.item()), value._exact)
+        self.effects.assignments.pop(key, None)
+        self._traced[key] = value
 
     def pause(self, function: Callable[..., Any], *tensors: Tensor) -> None:
         values, before = [*map(self.value_of, tensors)], self.effects

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 import threading
 import types
 import warnings
@@ -50,6 +51,17 @@ class Jitted:
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<{self._name}>"
+
+    def __reduce__(self) -> Any:
+        """A decorated function goes by its name, as others do. A copy starts with no traces."""
+        name = vars(self).get("__qualname__", "")
+        found: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            found = getattr(found, part, None)
+        return name if found is self else (Jitted, (self._f,))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         caller = _PLAIN if top() is BOTTOM else Caller(top())

@@ -33,7 +33,6 @@ _SAME = [
     "expm1",
     "fabs",
     "floor",
-    "hypot",
     "isfinite",
     "isinf",
     "isnan",
@@ -69,6 +68,10 @@ def _log(x: Any, base: Any = None) -> Any:
     return _ours("log")(x) if base is None else _MATH.log(x) / _MATH.log(base)
 
 
+def _round(x: Any, digits: int | None = None) -> Any:
+    return _ours("round")(x * 10.0**digits) / 10.0**digits if digits else _ours("round")(x)
+
+
 _ON_SYMBOLS: dict[Any, Function] = {
     **{getattr(math, name): _ours(_RENAMED.get(name, name)) for name in _SAME},
     math.log: _log,
@@ -77,11 +80,14 @@ _ON_SYMBOLS: dict[Any, Function] = {
     math.cbrt: lambda x: _ours("copysign")(abs(x) ** (1 / 3), x),
     math.degrees: lambda x: x * (180 / math.pi),
     math.radians: lambda x: x * (math.pi / 180),
+    math.hypot: lambda *xs: functools.reduce(_ours("hypot"), xs[1:], abs(xs[0])),
+    math.fmod: lambda x, y: _ours("copysign")(abs(x) % abs(y), x),
     math.fsum: sum,
     math.prod: math.prod,
     min: _extreme("minimum"),
     max: _extreme("maximum"),
-    round: _ours("round"),
+    round: _round,
+    divmod: lambda x, y: (x // y, x % y),
 }
 
 
@@ -122,7 +128,7 @@ def _import(name: str, *args: Any, **options: Any) -> Any:
 
 _BUILTINS = {
     **vars(builtins),
-    **{function.__name__: _either(function) for function in (min, max, round)},
+    **{function.__name__: _either(function) for function in (min, max, round, divmod)},
     "float": _Float("float", (), {}),
     "__import__": _import,
 }

@@ -49,11 +49,14 @@ def vectorize(f: Function) -> Function:
     >>> vectorize(lambda x: x * math.log(x) if x > 0 else 0)([-1.0, 1.0])
     Tensor([0., 0.], dtype=float32)
     """
-    name = getattr(f, "__name__", "vectorize").strip("<>")
+    if not callable(f):
+        raise TypeError(f"vectorize: takes a function, not {type(f).__name__}")
+    name = getattr(f, "__name__", type(f).__name__).strip("<>")
+    is_object = inspect.isfunction(type(f).__call__)
 
     @functools.lru_cache(maxsize=64)
     def op_for(found: tuple[dtypes.Dtype, ...], positional: int, names: tuple[str, ...]) -> Op:
-        g = rebound(f)
+        g = rebound(f.__call__ if is_object else f)  # type: ignore[operator]
         flat = lambda *xs: g(*xs[:positional], **dict(zip(names, xs[positional:], strict=True)))  # noqa: E731
         return _elementwise(name, _explored(name, flat, found))
 
@@ -140,7 +143,15 @@ def _explored(name: str, f: Function, found: Sequence[dtypes.Dtype]) -> Body:
         if (paths := paths + 1) > MOST_PATHS:
             raise explorer.refusal(f"more than {MOST_PATHS} paths (min, max and np.where add none)")
         explorer.decisions, explorer.asked = list(start), {}
-        result = _results(name, f(*map(Tensor._alias, inputs)))
+        try:
+            result = _results(name, f(*map(Tensor._alias, inputs)))
+        except Exception as error:
+            if explorer.asked and not isinstance(error, TypeError):
+                error.add_note(
+                    f"vectorize: {name} is run along every path, whatever the data, and a kernel "
+                    "cannot raise. Return math.nan there instead"
+                )
+            raise
         decisions, flags = explorer.decisions, list(explorer.asked.values())
         for turn in reversed(range(len(start), len(decisions))):
             other = merged([*decisions[:turn], False])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -160,6 +161,8 @@ def _named(root: Module, kind: type) -> dict[str, Any]:
 
 def _walk(node: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     children: Iterable[tuple[Any, Any]]
+    if callable(node) and not isinstance(node, Module):  # such as jit(layer) or checkpoint(layer)
+        node = inspect.unwrap(node, stop=lambda each: isinstance(each, Module))
     if isinstance(node, Module | Mapping):
         children = (vars(node) if isinstance(node, Module) else node).items()
     elif isinstance(node, list | tuple):

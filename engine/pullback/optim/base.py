@@ -9,9 +9,11 @@ from typing import Any
 
 from pullback.autodiff.tape import Tape
 from pullback.core import convert, dtypes, live
+from pullback.core.interpreter import top
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
+from pullback.core.weak import WeakFloat
 from pullback.errors import DtypeError, ShapeError
 from pullback.graph.interludes import with_values
 from pullback.ops.creation import zeros
@@ -30,7 +32,9 @@ class _LearningRate(live.Number):
         return owner._scheduled_rate() if owner._rate is None else owner._rate._alias()
 
     def __set__(self, owner: Any, value: Any) -> None:
-        if not callable(value):
+        if isinstance(value, WeakFloat):  # checked on each call, when it has a value
+            top().write_setting(self, owner, value)
+        elif not callable(value):
             super().__set__(owner, value)
         schedule = value if callable(value) else None
         if "_schedule" not in vars(owner) or owner._schedule is not schedule:
