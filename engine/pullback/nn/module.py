@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
@@ -115,7 +116,7 @@ class Module:
         return self.train(False)
 
     def to_device(self, device: str | Device) -> Self:
-        """Moves all variables, which stay the same objects. An optimizer's slots do not move."""
+        """Moves all variables, which stay the same objects. An optimizer's state follows them."""
         if top() is not BOTTOM:
             raise RuntimeError(
                 f"{type(self).__name__}.to_device: variables cannot move inside a Tape or a "
@@ -160,6 +161,8 @@ def _named(root: Module, kind: type) -> dict[str, Any]:
 
 def _walk(node: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
     children: Iterable[tuple[Any, Any]]
+    if callable(node) and not isinstance(node, Module):  # such as jit(layer) or checkpoint(layer)
+        node = inspect.unwrap(node, stop=lambda each: isinstance(each, Module))
     if isinstance(node, Module | Mapping):
         children = (vars(node) if isinstance(node, Module) else node).items()
     elif isinstance(node, list | tuple):
