@@ -136,3 +136,17 @@ def test_branches_must_agree():
         pb.DtypeError, match=r"cond: if_false gives .*int64.* if_true has .*float32"
     ):
         pb.jit(lambda x: pb.cond(x > 0, lambda: x, lambda: pb.asarray(1)))(1.0)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pb.jit], ids=["eager", "jit"])
+def test_python_ints_count_and_floats_follow_the_arguments(wrap):
+    x = pb.asarray(np.array([3.0, 5.0, 7.0]))
+    count, picked = wrap(lambda x: pb.scan(lambda i, v: (i + 1, x[2 - i]), 0, x))(x)
+    assert (count.dtype, picked.tolist()) == (pb.int64, [7, 5, 3])
+
+    def total(x):
+        return pb.while_loop(lambda s: s[0] < 3, lambda s: (s[0] + 1, s[1] + x[s[0]]), (1, x[0]))[1]
+
+    assert wrap(total)(x).item() == 15
+    zero = wrap(lambda x: pb.cond(x < 0, lambda x: x, lambda x: 0.0, x))(x[0])
+    assert (zero.dtype, zero.item()) == (pb.float64, 0)

@@ -10,10 +10,10 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback.autodiff.reverse import as_tensors
+from pullback.autodiff.reverse import is_list_of_numbers
 from pullback.core import convert, dtypes, interpreter, tree
 from pullback.core.interpreter import top
-from pullback.core.tensor import Tensor
+from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
 from pullback.errors import DeviceError, DtypeError, NoValueError, ShapeError
 from pullback.graph import control_ops
@@ -33,7 +33,7 @@ def cond(pred: Any, if_true: Function, if_false: Function, *xs: Any) -> Any:
     xs = _own("cond", xs)
     known = bool(pred) if isinstance(pred, int) else _known(pred := _flag("cond", pred))
     if known is not None:
-        return as_tensors("cond", (if_true if known else if_false)(*xs))
+        return _own("cond", (if_true if known else if_false)(*xs), xs)
     branches = [_Part("cond", f, xs) for f in (if_true, if_false)]
     _require_alike("cond: if_false gives", branches[1].result, branches[0].result, "if_true")
     written = _written(branches)
@@ -128,7 +128,7 @@ class _Part:
 
     def __init__(self, name: str, f: Function, args: Any) -> None:
         def flat(*tensors: Tensor) -> list[Tensor]:
-            self.result = _own(name, f(*tree.rebuild(args, tensors)))
+            self.result = _own(name, f(*tree.rebuild(args, tensors)), tensors)
             return tree.leaves(self.result)
 
         self.staged = stage(flat, tree.leaves(args), nested=True)
@@ -165,9 +165,20 @@ def _write(variables: Sequence[Variable], outputs: Sequence[Tensor]) -> Sequence
     return outputs[len(variables) :]
 
 
-def _own(name: str, values: Any) -> Any:
-    """Tensors that `+=` may change without reaching the caller's."""
-    return tree.map_leaves(Tensor._alias, as_tensors(name, values))
+def _own(name: str, values: Any, given: Any = None) -> Any:
+    """Tensors that `+=` may change without reaching the caller's.
+
+    Python floats take the dtype of the first tensor, among these or else those `given` to the
+    function that made them. Ints stay ints, since they may count.
+    """
+    beside = next((x for x in tree.leaves((values, given)) if isinstance(x, Operand)), None)
+
+    def one(leaf: Any) -> Tensor:
+        whole = all(isinstance(x, int) for x in tree.leaves(leaf))
+        dtype = convert.common_dtype(name, tree.leaves(leaf)) if whole else None
+        return convert.asarray(leaf, dtype, beside=beside, name=name)._alias()
+
+    return tree.map_leaves(one, values, is_leaf=is_list_of_numbers)
 
 
 def _row(t: int, x: Tensor) -> Tensor:

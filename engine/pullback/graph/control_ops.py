@@ -23,7 +23,7 @@ from pullback.errors import DerivativeError
 from pullback.graph.body import Body, Value
 from pullback.graph.program import Program
 from pullback.graph.simplify import simplified
-from pullback.graph.split import replay_and_pull
+from pullback.graph.split import replay_and_pull, spread
 from pullback.graph.stage import stage
 from pullback.ops import batching
 from pullback.ops.arithmetic import where
@@ -122,12 +122,6 @@ def _pushed(body: Body, inputs: Tensors, tangents: Sequence[Tensor | None]) -> t
     return outputs, [t for t in found if t._spec.inexact]
 
 
-def _spread(present: Sequence[Any], where_to: Sequence[Any]) -> list[Any]:
-    """The items in the places that are true, with None between them."""
-    remaining = iter(present)
-    return [next(remaining) if place else None for place in where_to]
-
-
 def _floats(xs: Sequence[Any]) -> list[bool]:
     return [x._spec.inexact for x in xs]
 
@@ -162,10 +156,10 @@ def cond(pred: Tensor, if_true: Flat, if_false: Flat, xs: Tensors = ()) -> Tenso
         return cond(pred, *(functools.partial(transformed, body) for body in bodies))  # type: ignore[arg-type]
 
     def backward(dys: Any, pred: Tensor, *inputs: Tensor, wanted: Any) -> list[Any]:
-        return _spread(again(pred, lambda body: _pulled(body, inputs, wanted[1:], dys)), wanted)
+        return spread(again(pred, lambda body: _pulled(body, inputs, wanted[1:], dys)), wanted)
 
     def push(tangents: Any, pred: Tensor, *inputs: Tensor, out: Any, wanted: Any) -> list[Any]:
-        return _spread(again(pred, lambda b: _pushed(b, inputs, tangents[1:])[1]), _floats(out))
+        return spread(again(pred, lambda b: _pushed(b, inputs, tangents[1:])[1]), _floats(out))
 
     def batch(mapped: Any, pred: Tensor, *inputs: Tensor) -> Tensors:
         like = (pred, *inputs)[mapped.index(True)]
@@ -201,13 +195,13 @@ def while_loop(test: Flat, step: Flat, state: Tensors) -> Tensors:
         start, fixed = inputs[:count], inputs[count:]
 
         def both(*carried: Tensor) -> Tensors:
-            moving = [*_spread(carried[count:], _floats(start)), *tangents[count:]]
+            moving = [*spread(carried[count:], _floats(start)), *tangents[count:]]
             outputs, pushed = _pushed(body, [*carried[:count], *fixed], moving)
             return [*outputs, *pushed]
 
         initial = [*start, *_or_zeros(tangents, start)]
         final = while_loop(lambda *xs: check.replay(*xs[:count], *fixed), both, initial)
-        return _spread(final[count:], _floats(start))
+        return spread(final[count:], _floats(start))
 
     def batch(mapped: Any, *inputs: Tensor) -> Tensors:
         start, axes = (
@@ -300,7 +294,7 @@ class _Scan:
 
         def step(*args: Tensor) -> Tensors:
             rows, row_dys = args[carried:][: len(sliced)], args[carried + len(sliced) :]
-            seeds = _spread([*args[: len(moving)], *row_dys], _floats(out))
+            seeds = spread([*args[: len(moving)], *row_dys], _floats(out))
             found = _pulled(self.body, [*rows, *fixed], needed, seeds)
             sums = [
                 a + b for a, b in zip(args[len(moving) : carried], found[first_total:], strict=True)
@@ -311,7 +305,7 @@ class _Scan:
         final = scan(
             step, [*moving, *totals], [*sliced, *stacked_dys], self.length, not self.reverse
         )
-        return _spread(
+        return spread(
             [*final[: len(moving)], *final[carried:], *final[len(moving) : carried]], needed
         )
 
@@ -322,7 +316,7 @@ class _Scan:
 
         def step(*args: Tensor) -> Tensors:
             rows, drows = args[carried:][: len(xs)], args[carried + len(xs) :]
-            given = _spread(
+            given = spread(
                 [*args[count:carried], *drows], [*_floats(start), *self.parts(wanted)[1]]
             )
             outputs, found = _pushed(self.body, [*args[:count], *rows, *fixed], [*given, *dfixed])
@@ -330,7 +324,7 @@ class _Scan:
 
         sliced = [*xs, *(dx for dx in dxs if dx is not None)]
         final = scan(step, [*start, *moving], sliced, self.length, self.reverse)
-        return _spread(final[count:], _floats(out))
+        return spread(final[count:], _floats(out))
 
     def batch(self, mapped: Any, *inputs: Tensor) -> Tensors:
         like, (_, xs, fixed) = inputs[mapped.index(True)], self.parts(inputs)

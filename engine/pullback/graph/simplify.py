@@ -5,8 +5,8 @@ It is a replay into a trace that simplifies as it records, so it takes linear ti
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,25 @@ LARGEST_NEW_CONSTANT = 1 << 16
 _ADD = BUILTIN["add"]
 
 
+class Origin(NamedTuple):
+    """The call that made a value."""
+
+    op: Op
+    inputs: Sequence[Tensor]
+    params: Params
+    outputs: tuple[Tensor, ...]
+
+
+# From the simplifier, the origin of one input, and the op, inputs and params of a call: the call's
+# result by a better way, or None.
+Rewrite = Callable[["Simplifier", Origin, Op, Sequence[Tensor], Params], Any]
+_REWRITES: dict[Op, Rewrite] = {}
+
+
+def rewrites_readers_of(op: Op) -> Callable[[Rewrite], Rewrite]:
+    return lambda rewrite: _REWRITES.setdefault(op, rewrite)
+
+
 def compiled_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> Plan:
     """Compiled code takes tuned kernels at all sizes, since they fill planned memory."""
     which = "tuned" if which == "auto" else which
@@ -40,10 +59,14 @@ class Simplifier(Trace):
     def __init__(self) -> None:
         super().__init__()
         self._done: dict[Any, Any] = {}
+        self._origins: dict[Value, Origin] = {}
         # For each view, an array with no memory of its own that has its strides.
         self._layouts: dict[Value, Any] = {}
         # The values that are zeros but for one slice: that slice, and its key.
         self._padded: dict[Value, tuple[Tensor, Any]] = {}
+
+    def origin(self, x: Tensor) -> Origin | None:
+        return self._origins.get(x._data) if self.owns(x) else None
 
     def _identity(self, x: Tensor) -> Any:
         return (x._spec, x._data.tobytes()) if x._device is None else id(x._data)
@@ -71,6 +94,10 @@ class Simplifier(Trace):
                 return BOTTOM.apply(op, inputs, params)
         if op is _ADD and (rewritten := self._added_in_place(*inputs)) is not None:
             return rewritten
+        for origin in filter(None, map(self.origin, inputs)):
+            rewrite = _REWRITES.get(origin.op)
+            if rewrite and (rewritten := rewrite(self, origin, op, inputs, params)) is not None:
+                return rewritten
         plan = compiled_plan(op, inputs, params, which)
         if plan.run is None:
             return self.expand(op, inputs, params)
@@ -86,6 +113,8 @@ class Simplifier(Trace):
             if not op.kernels[plan.choice].strided:
                 inputs = [self._contiguous(x) for x in inputs]
         result = super().apply(op, inputs, params)
+        made = Origin(op, [x._alias() for x in inputs], params, as_tuple(result))
+        self._origins.update((y._data, made) for y in made.outputs)
         if op is update_slice_op:
             self.body.nodes[-1].replaces = self.body.nodes[-1].inputs[:1]
             if not self.owns(inputs[0]) and is_filled_with_zero(inputs[0]):
@@ -108,7 +137,7 @@ class Simplifier(Trace):
         return op in VIEWS or all(spec.size <= largest for spec in outputs)
 
     def _view(self, op: Op, x: Tensor, params: Params) -> Tensor:
-        layout = self._layouts.get(x._data)
+        layout = self._layouts.get(x._data) if self.owns(x) else None
         if layout is None:
             layout = _contiguous_layout(x.shape)
         assert op.reference is not None

@@ -4,7 +4,7 @@ Images are NHWC, filters HWIO, sequences (time, batch, feature), and the inputs 
 (batch, time, head, depth).
 """
 
-from pullback.nn import init
+from pullback.nn import init, rewrites  # noqa: F401 (it registers with jit)
 from pullback.nn.activation import (
     elu,
     gelu,

@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 
 from pullback.core import convert, dtypes
+from pullback.core.op import Op
+from pullback.core.sample import Sample
 from pullback.core.spec import Shape, ShapeLike, as_axis, as_ints, as_shape, broadcast
 from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError
 from pullback.ops.arithmetic import where
 from pullback.ops.creation import DeviceLike, arange
 from pullback.ops.gather import take
-from pullback.ops.shape import broadcast_to, concat, expand_dims, moveaxis, reshape
+from pullback.ops.registry import builtin
+from pullback.ops.shape import broadcast_to, concat, expand_dims, moveaxis, reshape, stack
 
 
 def broadcast_shapes(*shapes: ShapeLike) -> Shape:
@@ -30,10 +33,28 @@ def broadcast_arrays(*arrays: Any) -> tuple[Tensor, ...]:
     return tuple(broadcast_to(x, shape) for x in tensors)
 
 
+def _slices(x: Tensor, *, axis: int) -> tuple[Tensor, ...]:
+    return tuple(moveaxis(x, axis, 0))
+
+
+# An op of its own, since the gradient of each slice alone would be a whole tensor of zeros.
+unstack_op = builtin(
+    Op(
+        "unstack",
+        lambda x, *, axis: (x.replace(x.shape[:axis] + x.shape[axis + 1 :]),) * x.shape[axis],
+        composition=_slices,
+        backward=lambda dys, x, *, axis: stack(dys, axis=axis),
+        keeps=(),
+        samples=lambda rng: [Sample(rng.normal(size=(2, 3, 4)), axis=axis) for axis in (0, 2)],
+    )
+)
+
+
 def unstack(x: Any, /, *, axis: int = 0) -> tuple[Tensor, ...]:
     """The slices along an axis."""
     x = convert.tensor("unstack", x)
-    return tuple(moveaxis(x, as_axis("unstack", axis, x.ndim), 0))
+    axis = as_axis("unstack", axis, x.ndim)
+    return unstack_op(x, axis=axis) if x.shape[axis] else ()
 
 
 def _copied(x: Tensor, axis: int, copies: int, *, each: bool) -> Tensor:

@@ -39,6 +39,8 @@ class Elementwise(Op):
     """See `elementwise`."""
 
     _has_reference = _trusted = True
+    # Whether it multiplies its first input, with a strong zero, by a function of the others.
+    _is_chain_rule = False
 
     def __init__(
         self,
@@ -207,7 +209,9 @@ class _Slope:
             return dy._strong_multiply(slope._conj() if isinstance(slope, Tensor) else slope)
 
         suffix = f"_bp{self._position}" if len(self._op._slopes) > 1 else "_bp"
-        return Elementwise(self._op.name + suffix, formula)
+        op = Elementwise(self._op.name + suffix, formula)
+        op._is_chain_rule = True
+        return op
 
 
 class _Generated(Kernel):

@@ -1,6 +1,7 @@
 """The list of built-in ops, which the tests and `doctor` go through, and their tuned kernels."""
 
 import importlib
+import operator
 import pkgutil
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -62,10 +63,23 @@ def tuned(
 
 
 def copying(kernel: Callable[..., None]) -> dict[str, Any]:
-    """The same, for a kernel that only assigns arrays, and gains by not allocating its output."""
-    on_gpu = Kernel(kernel, strided=True)
-    on_gpu._replayable = True
-    return {"cpu": Kernel(kernel, pays=at_least(1 << 14), strided=True), "cuda": on_gpu}
+    """The same, for a kernel that only copies, by the `assign(target, source)` it is given."""
+
+    def on_cpu(*arrays: Any, **params: Any) -> None:
+        from pullback_kernels.elementwise.cpu_fill import assign
+
+        kernel(assign, *arrays, **params)
+
+    def on_gpu(*arrays: Any, **params: Any) -> None:
+        kernel(lambda target, source: operator.setitem(target, ..., source), *arrays, **params)
+
+    def narrow(*specs: Any, **params: Any) -> bool:
+        return specs[0].dtype.itemsize <= 8
+
+    cpu = Kernel(on_cpu, accepts=narrow, pays=at_least(1 << 14), strided=True)
+    cuda = Kernel(on_gpu, strided=True)
+    cpu._replayable = cuda._replayable = True
+    return {"cpu": cpu, "cuda": cuda}
 
 
 def at_least(elements: int) -> Callable[..., bool]:

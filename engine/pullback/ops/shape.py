@@ -224,10 +224,10 @@ def _concat_backward(dy: Tensor, *xs: Spec, axis: int, wanted: Any) -> list[Tens
     ]
 
 
-def _concat_into(*arrays: Any, axis: int) -> None:
+def _concat_into(assign: Any, *arrays: Any, axis: int) -> None:
     start, before = 0, [slice(None)] * axis
     for x in arrays[:-1]:
-        arrays[-1][(*before, slice(start, start + x.shape[axis]))] = x
+        assign(arrays[-1][(*before, slice(start, start + x.shape[axis]))], x)
         start += x.shape[axis]
 
 

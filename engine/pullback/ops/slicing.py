@@ -85,11 +85,11 @@ def _update(x: Any, values: Any, *, key: Key) -> Any:
     return result
 
 
-def _update_into(x: Any, values: Any, out: Any, *, key: Key) -> None:
+def _update_into(assign: Any, x: Any, values: Any, out: Any, *, key: Key) -> None:
     """A memory plan may give x's own array as `out`, and then only the slice is written."""
     if not overlap(x, out):
-        out[...] = x
-    out[_numpy_key(key)] = values
+        assign(out, x)
+    assign(out[_numpy_key(key)], values)
 
 
 def _update_batch(mapped: batching.Mapped, *inputs: Tensor, key: Key) -> Any:
