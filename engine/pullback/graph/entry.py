@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import operator
+import sys
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from pullback.autodiff.forward import Dual
@@ -15,12 +17,16 @@ from pullback.core.tensor import Tensor, new_id
 from pullback.devices import Device
 from pullback.errors import DeviceError
 from pullback.graph import arguments
+from pullback.graph.body import Value
 from pullback.graph.caller import Caller, StandIn, numbers_in
 from pullback.graph.compiled import Compiled
 from pullback.graph.interludes import Interlude, PartedStage
 from pullback.graph.program import Program
+from pullback.graph.same_arrays import SameArrays
 from pullback.graph.simplify import simplified
 from pullback.graph.stage import Staged
+
+_DATA, _VARIABLE_DATA = operator.attrgetter("_data"), operator.attrgetter("_value._data")
 
 
 class Entry:
@@ -142,6 +148,7 @@ class Part:
         variables, positions = staged.layout().variables, _positions(staged.body.inputs)
         self._written = [(each, positions[variables[each]]) for each in staged.written]
         self._variables = [positions[value] for value in variables.values()]
+        self._all_free: tuple[SameArrays, list[int], set[Value]] | None = None
 
     @functools.cached_property
     def program(self) -> Program:
@@ -153,17 +160,36 @@ class Part:
     def run(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
         """With no transform around it, so that variables may be updated in place."""
         program, staged = self.program, self.staged
-        given_up = [i for each, i in self._written if each.device.is_sole_owner(each._value)]
-        arrays = [x._data for x in inputs] + [each._value._data for each in staged.variables]
+        given_up = self._given_up()
+        arrays = [*map(_DATA, inputs), *map(_VARIABLE_DATA, staged.variables)]
         for setting, owner in staged.numbers:
             arrays.append(convert.number(setting.stored(owner), dtypes.float64)._data)
-        outputs = program.tensors(program.run(arrays, given_up))
+        outputs = program.run(arrays, given_up)
         count = len(outputs) - len(staged.written)
-        for variable, value in zip(staged.written, outputs[count:], strict=True):
-            variable._value = value._holding(variable.device.contiguous(value._data))
+        for variable, data in zip(staged.written, outputs[count:], strict=True):
+            if data is variable._value._data:
+                variable._value._id = new_id()
+            else:
+                variable._value = variable._value._holding(variable.device.contiguous(data))
         for (setting, owner), assigned in staged.assignments:
             BOTTOM.write_setting(setting, owner, assigned)
-        return outputs[:count]
+        return program.tensors(outputs[:count])
+
+    def _given_up(self) -> Collection[Value]:
+        """The inputs that are written variables whose memory nothing else can see."""
+        written = self.staged.written
+        references = [*map(sys.getrefcount, map(_VARIABLE_DATA, written))]
+        if self._all_free is not None:
+            arrays, known_references, values = self._all_free
+            if references == known_references and arrays.are(map(_VARIABLE_DATA, written)):
+                return values
+        inputs = self.program.body.inputs
+        found = {inputs[i] for each, i in self._written if each.device.is_sole_owner(each._value)}
+        # A view's memory may gain owners without the view gaining any.
+        views = any(type(x.base) is type(x) for x in map(_VARIABLE_DATA, written))
+        if len(found) == len(written) and not views:
+            self._all_free = SameArrays(map(_VARIABLE_DATA, written)), references, found
+        return found
 
     @functools.cached_property
     def _compiled(self) -> tuple[Compiled, list[Tensor]]:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
+import operator
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from pullback.core import dtypes
@@ -16,6 +17,7 @@ from pullback.core.spec import Spec
 from pullback.devices import Device
 from pullback.graph.body import Body, Node, Value
 from pullback.graph.memory import Placement
+from pullback.graph.same_arrays import SameArrays
 from pullback.graph.simplify import VIEWS
 from pullback_kernels.runtime.arrays import overlap
 
@@ -37,7 +39,7 @@ class Frame:
         # The arrays that every call uses; those of this call; and the inputs that it may reuse.
         self.fixed: dict[Value, Any] = {value: x._data for value, x in body.constants.items()}
         self.passing: dict[Value, Any] = {}
-        self.given_up: set[Value] = set()
+        self.given_up: Collection[Value] = ()
         for value, offset in placement.offsets.items():
             assert value.device is not None
             block = arenas[value.device][offset:][: value.spec.size * value.spec.dtype.itemsize]
@@ -51,6 +53,9 @@ class Frame:
             else:
                 working.append((node, plan))
         self._steps = self._schedule(working)
+        self._staged = [(i, v) for i, v in enumerate(body.inputs) if v in self.fixed]
+        # For work on Python floats alone: its last inputs and results, as they seldom change.
+        self._remembered: dict[Node, tuple[list[Any], Any]] = {}
 
     def _add_view(self, node: Node, plan: Plan) -> None:
         (source,), (view,) = node.inputs, node.outputs
@@ -93,13 +98,15 @@ class Frame:
         assert plan.run is not None
         return plan.run(self.array(node.inputs[0]), **node.params)
 
-    def provide(self, value: Value) -> None:
-        """Memory for a kernel's output that the plan has not fixed."""
-        if (old := self.placement.heirs.get(value)) in self.given_up:
-            self.passing[value] = self.passing[old]
-        else:
-            assert value.device is not None
-            self.passing[value] = value.device.empty(value.spec.shape, value.spec.dtype)
+    def provide(self, values: Sequence[Value]) -> None:
+        """Memory for those outputs of kernels that the plan has not fixed."""
+        passing, heir_of = self.passing, self.placement.heirs.get
+        for value in values:
+            if (old := heir_of(value)) in self.given_up:
+                passing[value] = passing[old]
+            else:
+                assert value.device is not None
+                passing[value] = value.device.empty(value.spec.shape, value.spec.dtype)
 
     def launch(self, node: Node, plan: Plan) -> None:
         assert plan.fill is not None
@@ -107,14 +114,16 @@ class Frame:
 
     def _run_alone(self, node: Node, plan: Plan) -> None:
         if plan.fill is not None:
-            for value in node.outputs:
-                if value not in self.fixed:
-                    self.provide(value)
+            self.provide([value for value in node.outputs if value not in self.fixed])
             self.launch(node, plan)
             return
         assert plan.run is not None
         inputs = [*map(self.array, node.inputs)]
-        results = plan.run(*inputs, **node.params)
+        earlier, results = self._remembered.get(node, ((), None))
+        if not (earlier and all(map(operator.is_, earlier, inputs))):
+            results = plan.run(*inputs, **node.params)
+            if all(value.device is None for value in node.inputs):
+                self._remembered[node] = inputs, results
         for value, array in zip(
             node.outputs, [results] if type(plan.outputs) is Spec else results, strict=True
         ):
@@ -142,14 +151,16 @@ class Frame:
         value.device.copy(self.array(value), fresh)
         return fresh
 
-    def run(self, arrays: Sequence[Any], given_up: set[Value]) -> list[Any]:
+    def run(self, arrays: Sequence[Any], given_up: Collection[Value]) -> list[Any]:
         self.given_up = given_up
         try:
-            for value, array in zip(self.body.inputs, arrays, strict=True):
-                self._take(value, array)
+            self.passing.update(zip(self.body.inputs, arrays, strict=True))
+            for i, value in self._staged:
+                self._take(value, arrays[i])
             for step in self._steps:
                 step()
-            return [*map(self._result, self.body.outputs)]
+            passing = self.passing
+            return [passing[v] if v in passing else self._result(v) for v in self.body.outputs]
         finally:
             self.passing.clear()
 
@@ -167,14 +178,17 @@ class _Stretch:
         self.frame, self.device, self.pairs, self.moving = frame, device, pairs, moving
         self.outputs = [v for node, _ in pairs for v in node.outputs if v not in frame.fixed]
         self.recordings: dict[tuple[Any, ...], Callable[[], None] | None] = {}
+        self.last: tuple[SameArrays, Callable[[], None]] | None = None
 
     def _launchers(self) -> list[Callable[[], None]]:
         return [functools.partial(self.frame.launch, *pair) for pair in self.pairs]
 
     def run(self) -> None:
-        for value in self.outputs:
-            self.frame.provide(value)
-        arrays = [self.frame.passing[value] for value in self.moving]
+        self.frame.provide(self.outputs)
+        arrays = [*map(self.frame.passing.__getitem__, self.moving)]
+        if self.last and self.last[0].are(arrays):
+            self.last[1]()
+            return
         key = self.device.addresses(arrays)
         if key is None or key not in self.recordings:
             for launcher in self._launchers():
@@ -185,5 +199,5 @@ class _Stretch:
                 self.recordings[key] = None
             return
         replay = self.recordings.pop(key) or self.device.record(self._launchers(), arrays)
-        self.recordings[key] = replay
+        self.recordings[key], self.last = replay, (SameArrays(arrays), replay)
         replay()

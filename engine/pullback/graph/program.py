@@ -11,7 +11,7 @@ from pullback.core.interpreter import BOTTOM, on_top
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor, new_id
 from pullback.graph import memory
-from pullback.graph.body import Body, Node
+from pullback.graph.body import Body, Node, Value
 from pullback.graph.frame import Frame, replays_on
 from pullback.graph.fusion import fused
 from pullback.graph.simplify import compiled_plan
@@ -59,8 +59,8 @@ class Program:
         which = node.settings.get("kernels", self._kernels)
         return compiled_plan(node.op, [value.tensor() for value in node.inputs], node.params, which)
 
-    def run(self, arrays: Sequence[Any], given_up: Collection[int] = ()) -> list[Any]:
-        """The outputs' arrays. It may write over the inputs whose positions are `given_up`."""
+    def run(self, arrays: Sequence[Any], given_up: Collection[Value] = ()) -> list[Any]:
+        """The outputs' arrays. It may write over the inputs that are `given_up`."""
         if settings.current().observers:
             return self._run_observed(arrays)
         try:
@@ -68,12 +68,13 @@ class Program:
         except IndexError:
             frame = Frame(self.body, self.plans, self.placement)
         try:
-            return frame.run(arrays, {self.body.inputs[i] for i in given_up})
+            return frame.run(arrays, given_up)
         finally:
             self._idle.append(frame)
 
     def tensors(self, arrays: Sequence[Any]) -> list[Tensor]:
-        pairs = zip(arrays, self.body.outputs, strict=True)
+        """For the arrays of the first outputs."""
+        pairs = zip(arrays, self.body.outputs, strict=False)
         return [Tensor(array, value.spec, value.device, new_id()) for array, value in pairs]
 
     def _run_observed(self, arrays: Sequence[Any]) -> list[Any]:
