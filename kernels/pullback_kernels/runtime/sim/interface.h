@@ -19,7 +19,10 @@ struct Site {
   const char* location;
 };
 
-enum class WarpOp { kSync, kVote, kShuffle, kShuffleUp, kShuffleDown, kShuffleXor };
+enum class WarpOp { kSync, kVote, kShuffle, kShuffleUp, kShuffleDown, kShuffleXor, kTogether };
+
+// The work of a whole warp, given what each lane brought.
+using WarpWork = void (*)(void* const* lanes);
 
 struct Kernel {
   // Set by the kernel's module.
@@ -35,6 +38,14 @@ struct Kernel {
   int (*barrier)(Site site, bool vote);
   // Waits for the lanes in `mask`. Gives the `value` of lane `source`, or the ballot for a vote.
   unsigned long long (*exchange)(WarpOp op, unsigned mask, unsigned long long value, int source);
+  // Waits for all 32 lanes, and then calls `work` once. `what` names the instruction in errors.
+  void (*together)(const char* what, WarpWork work, void* brought);
+  // Fails unless `bytes` at `address` lie in shared memory, aligned to their size.
+  void (*check_shared)(const char* what, const void* address, int bytes);
+  // `cp.async`. The target is poisoned at once, and gets its values as late as CUDA allows.
+  void (*start_copy)(void* to, const void* from, int bytes, bool inside);
+  void (*commit_copies)();
+  void (*land_copies)(int pending_groups);
   // Ends the launch with an error.
   void (*fail)(const char* format, ...);
 };

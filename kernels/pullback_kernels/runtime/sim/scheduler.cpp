@@ -23,6 +23,7 @@
 #include <link.h>
 #endif
 
+#include "copy_queue.h"
 #include "fiber.h"
 #include "interface.h"
 
@@ -45,11 +46,19 @@ struct Thread {
   unsigned mask;
   int source;
   unsigned long long offered, received;
+  WarpWork work;
+  const char* instruction;
+  CopyQueue copies;
 };
 
 struct Span {
   char* start;
   size_t size;
+
+  bool holds(const void* address, size_t bytes) const {
+    const size_t offset = uintptr_t(address) - uintptr_t(start);
+    return offset < size && bytes <= size - offset;
+  }
 };
 
 Kernel* kernel;
@@ -210,7 +219,10 @@ void start_next_block() {
   kernel->block = unflatten(blocks.take(), kernel->grid_size);
   if (static_shared.size) memset(static_shared.start, kPoison, static_shared.size);
   memset(dynamic_shared.start, kPoison, dynamic_shared.size);
-  for (int i = 0; i < thread_count; ++i) threads[i].state = State::kReady;
+  for (int i = 0; i < thread_count; ++i) {
+    threads[i].state = State::kReady;
+    threads[i].copies.clear();
+  }
   start_first_warp();
 }
 
@@ -230,7 +242,20 @@ unsigned assembled_group(const Thread& waiter) {
   return group;
 }
 
+void work_together(unsigned group) {
+  if (~group) fail("%s needs a whole warp, but has only lanes 0x%08x", current->instruction, group);
+  void* brought[kWarpSize];
+  for (int lane = 0; lane < kWarpSize; ++lane) {
+    if (warp[lane].work != current->work) {
+      fail("%s diverges: lane %d is at another instruction", current->instruction, lane);
+    }
+    brought[lane] = reinterpret_cast<void*>(warp[lane].offered);
+  }
+  current->work(brought);
+}
+
 void complete_warp_op(unsigned group) {
+  if (current->op == WarpOp::kTogether) work_together(group);
   unsigned ballot = 0;
   for (int lane = 0; lane < warp_width; ++lane) {
     if (group >> lane & 1 && warp[lane].offered) ballot |= 1u << lane;
@@ -386,6 +411,37 @@ unsigned long long exchange(WarpOp op, unsigned mask, unsigned long long value, 
   return wait(State::kAtWarpOp, value);
 }
 
+void together(const char* what, WarpWork work, void* brought) {
+  current->instruction = what;
+  current->work = work;
+  exchange(WarpOp::kTogether, ~0u, reinterpret_cast<uintptr_t>(brought), 0);
+}
+
+// Asynchronous copies
+
+bool is_shared(const void* address, int bytes) {
+  return dynamic_shared.holds(address, bytes) || static_shared.holds(address, bytes);
+}
+
+void check_aligned(const char* what, const void* address, int bytes) {
+  if (uintptr_t(address) % bytes) fail("%s: misaligned access of %d bytes", what, bytes);
+}
+
+void check_shared(const char* what, const void* address, int bytes) {
+  check_aligned(what, address, bytes);
+  const bool can_tell = static_shared.size;  // see `find_static_shared`
+  if (can_tell && !is_shared(address, bytes)) fail("%s: address outside shared memory", what);
+}
+
+void start_copy(void* to, const void* from, int bytes, bool inside) {
+  check_shared("the target of cp.async", to, bytes);
+  if (inside) check_aligned("the source of cp.async", from, bytes);
+  if (inside && is_shared(from, bytes)) fail("the source of cp.async is in shared memory");
+  if (inside && !from) fail("the source of cp.async is null");
+  if (!current->copies.add(to, inside ? from : nullptr, bytes)) fail("no memory for cp.async");
+  memset(to, kPoison, bytes);
+}
+
 // Starting a launch
 
 // `__shared__` is `thread_local`, so static shared memory is all of the module's TLS segment.
@@ -447,6 +503,11 @@ extern "C" __attribute__((visibility("default"))) const char* pb_sim_launch(Kern
   kernel->block_size = shape[1];
   kernel->barrier = barrier;
   kernel->exchange = exchange;
+  kernel->together = together;
+  kernel->check_shared = check_shared;
+  kernel->start_copy = start_copy;
+  kernel->commit_copies = [] { current->copies.commit(); };
+  kernel->land_copies = [](int pending) { current->copies.land(pending); };
   kernel->fail = fail;
   arguments = launch_arguments;
   order = Order(thread_order);
