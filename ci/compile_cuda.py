@@ -8,7 +8,6 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from importlib.util import find_spec
 from typing import NamedTuple
 
 import pullback as pb
@@ -18,11 +17,15 @@ from pullback.core.eager import Call
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.registry import builtin_ops
 from pullback.testing.samples import trials
+from pullback_kernels.conv import cuda as conv
+from pullback_kernels.conv import cuda_implicit, cuda_mma
+from pullback_kernels.conv.cuda_problem import Pass
 from pullback_kernels.elementwise import cuda as generator
-from pullback_kernels.elementwise import cuda_sum
+from pullback_kernels.elementwise import cuda_epilogue, cuda_sum
 from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.elementwise.layout import Access
 from pullback_kernels.runtime.cuda import CudaKernel, gpu
+from pullback_kernels.runtime.cuda.mma import FORMATS
 
 # Real architectures: the virtual `compute_80` stops at PTX, before registers are assigned.
 ARCHITECTURES = ("sm_80", "sm_90")
@@ -41,10 +44,29 @@ class Job(NamedTuple):
 
 
 def module_kernels() -> Iterator[CudaKernel]:
-    """The kernels in each family's `cuda` module, alone or in containers."""
+    """The kernels in each family's `cuda*` modules, alone or in containers."""
     for family in pkgutil.iter_modules(pullback_kernels.__path__, "pullback_kernels."):
-        if family.ispkg and find_spec(f"{family.name}.cuda"):
-            yield from kernels_in(vars(importlib.import_module(f"{family.name}.cuda")))
+        folder = importlib.import_module(family.name).__path__ if family.ispkg else []
+        for module in pkgutil.iter_modules(folder):
+            if module.name.startswith("cuda"):
+                yield from kernels_in(vars(importlib.import_module(f"{family.name}.{module.name}")))
+
+
+def convolution_kernels() -> Iterator[CudaKernel]:
+    """Each main loop for each pass, and those that need most registers with an epilogue."""
+    variants: list[conv.Variant] = [None, *itertools.product(conv.TILES, (False, True))]
+    loops = [
+        *map(conv.main_loop, variants),
+        *itertools.starmap(cuda_mma.main_loop, itertools.product(cuda_mma.TILES, FORMATS)),
+    ]
+    chain = Elementwise("chain", lambda y, gain, skip: (pb.nn.gelu(y * gain + skip), y > 0))
+    formula = chain.formula([pb.Spec((), pb.float32)] * 3, {})
+    fused = cuda_epilogue.store(formula, (Access.CONTIGUOUS,) * 3, 2, 4, False, True)
+    for loop in loops:
+        yield from (cuda_implicit.kernel(loop, pass_) for pass_ in Pass)
+    largest = [cuda_mma.main_loop(cuda_mma.TILES[0], precision) for precision in FORMATS]
+    for loop in (*map(conv.main_loop, variants[:3]), *largest):
+        yield from (cuda_implicit.kernel(loop, p, fused) for p in (Pass.FORWARD, Pass.INPUT))
 
 
 def generated_kernels() -> Iterator[CudaKernel]:
@@ -140,7 +162,7 @@ def compile_with_nvrtc(code: str, architecture: str) -> tuple[bool, str]:
 
 
 def main() -> int:
-    kernels = [*module_kernels(), *generated_kernels()]
+    kernels = [*module_kernels(), *convolution_kernels(), *generated_kernels()]
     problems = check(kernels) if kernels else ["no kernels were found"]
     for problem in problems:
         print(problem, file=sys.stderr)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.core import dtypes
@@ -13,9 +13,10 @@ from pullback.core.interpreter import NO_PARAMS, as_tuple, top
 from pullback.core.kernel import Kernel
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor
-from pullback.devices import CPU
+from pullback.devices import Device
 from pullback.graph.body import Body, Node
 from pullback.ops.elementwise import Elementwise
+from pullback.ops.product import Product
 from pullback.ops.reduce import sum_op
 from pullback_kernels.runtime.arrays import overlap
 
@@ -23,6 +24,8 @@ from pullback_kernels.runtime.arrays import overlap
 LEAST_TERMS = 256
 # In elements. A smaller product is still in the cache when the next kernel starts.
 LEAST_PRODUCT = 1 << 19
+# A GPU saves a launch at any size, but for less than this a kernel is not worth compiling.
+LEAST_CUDA_PRODUCT = 1 << 14
 NAMES_SHOWN = 6
 
 
@@ -70,13 +73,12 @@ class ChainAndSum(Op):
 
 def can_start_a_chain(node: Node) -> bool:
     """Whether it is a product whose kernel takes an epilogue."""
-    assert isinstance(node.op, Op)
     out = node.outputs[0]
     return (
-        node.op.name in ("matmul", "conv2d", "conv2d_input_bp")
-        and node.op._trusted
-        and out.device is CPU
-        and out.spec.size >= LEAST_PRODUCT
+        isinstance(node.op, Product)
+        and out.device is not None
+        and out.device.kind in node.op.epilogue_on
+        and out.spec.size >= (LEAST_PRODUCT if out.device.kind == "cpu" else LEAST_CUDA_PRODUCT)
         and out.spec.dtype in (dtypes.float32, dtypes.float64)
         and all(value.spec.size for value in (*node.inputs, out))
     )
@@ -98,18 +100,17 @@ class ProductAndChain(Op):
         formula = chain.formula([value.spec for value in body.inputs], NO_PARAMS)
         specs = tuple(value.spec for value in (*body.outputs, *start.outputs))
         factors, count = self.factors, len(specs)
-        multiply = product.kernels["cpu"]._bind(
-            [value.spec for value in start.inputs], start.params
-        )
+        device = start.outputs[0].device
+        assert device is not None
+        tuned = product.kernels[device.kind]
+        epilogue, contiguous = _tools(device, needed)
+        multiply = tuned._bind([value.spec for value in start.inputs], start.params)
 
         def apart(*inputs: Tensor) -> Any:
             result = product(*inputs[:factors], **start.params)
             return *as_tuple(top().apply(chain, [result, *inputs[factors:]], NO_PARAMS)), result
 
         def launch(*arrays: Any) -> None:
-            from pullback_kernels.elementwise.cpu_epilogue import Epilogue
-            from pullback_kernels.elementwise.cpu_fill import contiguous
-
             assert multiply is not None
             given, others, (*outputs, result) = (
                 arrays[:factors],
@@ -120,11 +121,22 @@ class ProductAndChain(Op):
             for y in () if needed else outputs:
                 if y.dtype == result.dtype and not any(overlap(y, x) for x in others):
                     result = y
-            given = given if product.kernels["cpu"].strided else tuple(map(contiguous, given))
-            multiply(
-                *given, result, **start.params, then=Epilogue(formula, result, *others, *outputs)
-            )
+            given = given if tuned.strided else tuple(map(contiguous, given))
+            then = epilogue(formula, result, *others, *outputs)
+            multiply(*given, result, **start.params, then=then)
 
         kernel = Kernel(launch, strided=True)
         kernel._replayable = True
-        super().__init__(name, lambda *_: specs, cpu=kernel, composition=apart)
+        kernels: dict[str, Any] = {device.kind: kernel}
+        super().__init__(name, lambda *_: specs, composition=apart, **kernels)
+
+
+def _tools(device: Device, needed: bool) -> tuple[Callable[..., Any], Callable[[Any], Any]]:
+    """What makes an epilogue there, and a contiguous copy that a recording can repeat."""
+    if device.kind == "cpu":
+        from pullback_kernels.elementwise import cpu_epilogue, cpu_fill
+
+        return cpu_epilogue.Epilogue, cpu_fill.contiguous
+    from pullback_kernels.elementwise import cuda_epilogue
+
+    return functools.partial(cuda_epilogue.Epilogue, needed=needed), device.contiguous

@@ -15,6 +15,8 @@ from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError
 from pullback.nn.window import as_window, output_image
 from pullback.ops import batching, rules
+from pullback.ops.precision import precision_params
+from pullback.ops.product import Product
 from pullback.ops.registry import builtin, tuned
 from pullback.ops.shape import moveaxis, reshape
 from pullback_kernels.conv import reference
@@ -43,7 +45,9 @@ def _check_gradient(dy: Spec, x: Shape, w: Shape, window: Window, groups: int) -
         raise ShapeError(f"dy has shape {dy.shape}, but the convolution gives {expected}")
 
 
-def _infer(x: Spec, w: Spec, b: Spec | None = None, *, window: Window, groups: int) -> Spec:
+def _infer(
+    x: Spec, w: Spec, b: Spec | None = None, *, window: Window, groups: int, precision: str = "full"
+) -> Spec:
     dtypes.require("f", x=x.dtype, w=w.dtype, **({"b": b.dtype} if b else {}))
     shape = _output_shape(x.shape, w.shape, window, groups)
     if b and b.shape != shape[3:]:
@@ -51,14 +55,18 @@ def _infer(x: Spec, w: Spec, b: Spec | None = None, *, window: Window, groups: i
     return Spec.of(shape, x.dtype)
 
 
-def _infer_input(dy: Spec, w: Spec, *, window: Window, groups: int, image: Pair) -> Spec:
+def _infer_input(
+    dy: Spec, w: Spec, *, window: Window, groups: int, image: Pair, precision: str = "full"
+) -> Spec:
     dtypes.require("f", dy=dy.dtype, w=w.dtype)
     shape = (dy.shape[0], *image, w.shape[2] * groups)
     _check_gradient(dy, shape, w.shape, window, groups)
     return Spec.of(shape, dy.dtype)
 
 
-def _infer_filter(x: Spec, dy: Spec, *, window: Window, groups: int) -> Spec:
+def _infer_filter(
+    x: Spec, dy: Spec, *, window: Window, groups: int, precision: str = "full"
+) -> Spec:
     dtypes.require("f", x=x.dtype, dy=dy.dtype)
     shape = (*window.size, x.shape[3] // groups, dy.shape[3])
     _check_gradient(dy, x.shape, shape, window, groups)
@@ -114,10 +122,11 @@ def _kernels(name: str) -> dict[str, Any]:
 
 
 conv2d_op: Op = builtin(
-    Op(
+    Product(
         "conv2d",
         _infer,
         **_kernels("conv2d"),
+        epilogue_on=["cpu", "cuda"],
         backward=(
             lambda dy, x, w, *_, **p: conv2d_input_bp_op(dy, w, image=x.shape[1:3], **p),
             lambda dy, x, w, *_, **p: conv2d_filter_bp_op(x, dy, **p),
@@ -130,10 +139,11 @@ conv2d_op: Op = builtin(
     )
 )
 conv2d_input_bp_op: Op = builtin(
-    Op(
+    Product(
         "conv2d_input_bp",
         _infer_input,
         **_kernels("conv2d_input_bp"),
+        epilogue_on=["cpu", "cuda"],
         backward=(
             lambda ddx, dy, w, *, image, **p: conv2d_op(ddx, w, **p),
             lambda ddx, dy, w, *, image, **p: conv2d_filter_bp_op(ddx, dy, **p),
@@ -181,4 +191,6 @@ def conv2d(
     if w.ndim != 4:
         raise ShapeError(f"conv2d: w must be (height, width, inputs, outputs), not {w.shape}")
     window = as_window("conv2d", x.shape, w.shape[:2], stride, padding, dilation)
-    return conv2d_op(x, w, *bias, window=window, groups=operator.index(groups))
+    return conv2d_op(
+        x, w, *bias, window=window, groups=operator.index(groups), **precision_params(x, w)
+    )

@@ -8,6 +8,7 @@ from pullback.core.tensor import Tensor
 from pullback.errors import DtypeError, ShapeError
 from pullback.nn.conv import conv2d_input_bp_op, conv2d_op
 from pullback.nn.window import along_width, as_window, transposed_window
+from pullback.ops.precision import precision_params
 from pullback.ops.shape import expand_dims, permute_dims, reshape, squeeze
 
 
@@ -37,7 +38,9 @@ def conv1d(
             f"{name}: a filter that spans {window.reach(1)} does not fit in a width of "
             f"{x.shape[1]} (shape {x.shape}, NWC) with padding {window.padding[1]}"
         )
-    return squeeze(conv2d_op(row, expand_dims(w, 0), *bias, window=window, groups=groups), 1)
+    params = precision_params(x, w)
+    y = conv2d_op(row, expand_dims(w, 0), *bias, window=window, groups=groups, **params)
+    return squeeze(y, 1)
 
 
 def conv_transpose2d(
@@ -124,5 +127,7 @@ def _transposed(
     # The convolution that this transposes goes from our outputs to our inputs, group by group.
     swapped = permute_dims(reshape(w, (*size, inputs, groups, outputs)), (0, 1, 4, 3, 2))
     w = reshape(swapped, (*size, outputs, groups * inputs))
-    y = conv2d_input_bp_op(x, w, window=window, groups=groups, image=image)
+    y = conv2d_input_bp_op(
+        x, w, window=window, groups=groups, image=image, **precision_params(x, w)
+    )
     return y + bias[0] if bias else y

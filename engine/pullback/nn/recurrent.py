@@ -23,7 +23,7 @@ from pullback.ops import batching
 from pullback.ops.arithmetic import where
 from pullback.ops.creation import filled_view
 from pullback.ops.exponential import tanh
-from pullback.ops.matmul import product_with_bias
+from pullback.ops.matmul import matmul_op, product_with_bias
 from pullback.ops.registry import at_least, builtin, tuned
 from pullback.ops.shape import concat, moveaxis, reshape, stack
 from pullback_kernels.lstm import reference
@@ -37,7 +37,9 @@ def _require(**pairs: tuple[Spec, Spec]) -> None:
             raise ShapeError(f"{name} is {given}, but must be {expected}")
 
 
-def _infer(z: Spec, wh: Spec, h0: Spec, c0: Spec, *mask: Spec, reverse: bool) -> tuple[Spec, ...]:
+def _infer(
+    z: Spec, wh: Spec, h0: Spec, c0: Spec, *mask: Spec, reverse: bool, precision: str = "full"
+) -> tuple[Spec, ...]:
     dtypes.require("f", z=z.dtype, wh=wh.dtype, h0=h0.dtype, c0=c0.dtype)
     if z.ndim != 3 or z.shape[2] % 4:
         raise ShapeError(f"the gates must be (time, batch, 4 * hidden), not {z.shape}")
@@ -49,7 +51,7 @@ def _infer(z: Spec, wh: Spec, h0: Spec, c0: Spec, *mask: Spec, reverse: bool) ->
     return states, states, z
 
 
-def _infer_bp(*inputs: Spec, reverse: bool) -> tuple[Spec, ...]:
+def _infer_bp(*inputs: Spec, reverse: bool, precision: str = "full") -> tuple[Spec, ...]:
     dhiddens, dcells, dgates, wh, cells, gates, c0, *mask = inputs
     states = _infer(gates, wh, c0, c0, *mask, reverse=reverse)[0]
     _require(dhiddens=(dhiddens, states), dcells=(dcells, states), cells=(cells, states))
@@ -79,11 +81,11 @@ def _choose(mask: Sequence[Tensor], t: int, new: Tensor, kept: Any) -> Tensor:
 
 
 def _composition(
-    z: Tensor, wh: Tensor, h: Tensor, c: Tensor, *mask: Tensor, reverse: bool
+    z: Tensor, wh: Tensor, h: Tensor, c: Tensor, *mask: Tensor, reverse: bool, **p: Any
 ) -> tuple[Tensor, ...]:
     inputs, results = _by_step(z), {}
     for t in reference.order(len(z), reverse):
-        sums = _quarters(inputs[t] + h @ wh)
+        sums = _quarters(inputs[t] + matmul_op(h, wh, **p))
         i, f, g, o = sigmoid(sums[0]), sigmoid(sums[1]), tanh(sums[2]), sigmoid(sums[3])
         new_c = f * c + i * g
         h, c = _choose(mask, t, o * tanh(new_c), h), _choose(mask, t, new_c, c)
@@ -91,7 +93,7 @@ def _composition(
     return tuple(stack([results[t][k] for t in range(len(z))]) for k in range(3))
 
 
-def _bp_composition(*inputs: Tensor, reverse: bool) -> tuple[Tensor, ...]:
+def _bp_composition(*inputs: Tensor, reverse: bool, **p: Any) -> tuple[Tensor, ...]:
     dhiddens, dcells, dgates, wh, cells, gates, c0, *mask = inputs
     i, f, g, o = _quarters(gates)
     before = concat([cells[1:], c0[None]] if reverse else [c0[None], cells[:-1]])
@@ -108,32 +110,34 @@ def _bp_composition(*inputs: Tensor, reverse: bool) -> tuple[Tensor, ...]:
         dcell = dc + dh * h_by_c
         dnow = concat([dcell, dcell, dcell, dh], axis=1) * factor + dgates_here
         dz[t] = _choose(mask, t, dnow * slope, 0)
-        dh, dc = _choose(mask, t, dz[t] @ wh.T, dh), _choose(mask, t, dcell * forget, dc)
+        dh = _choose(mask, t, matmul_op(dz[t], wh.T, **p), dh)
+        dc = _choose(mask, t, dcell * forget, dc)
     return stack([dz[t] for t in range(len(gates))]), dh, dc
 
 
 def _backward(
-    dys: Any, *inputs: Any, out: Any, wanted: Sequence[bool], reverse: bool
+    dys: Any, *inputs: Any, out: Any, wanted: Sequence[bool], reverse: bool, **p: Any
 ) -> list[Tensor | None]:
     _, wh, h0, c0, *mask = inputs
     hiddens, cells, gates = out
-    dz, dh0, dc0 = lstm_bp_op(*dys, wh, cells, gates, c0, *mask, reverse=reverse)
+    dz, dh0, dc0 = lstm_bp_op(*dys, wh, cells, gates, c0, *mask, reverse=reverse, **p)
     dwh = None
     if wanted[1]:
         before, later = (hiddens[1:], dz[:-1]) if reverse else (hiddens[:-1], dz[1:])
-        dwh = batching.fold(before).T @ batching.fold(later) + h0.T @ dz[-1 if reverse else 0]
+        first = matmul_op(h0.T, dz[-1 if reverse else 0], **p)
+        dwh = matmul_op(batching.fold(before).T, batching.fold(later), **p) + first
     return [dz, dwh, dh0, dc0, *[None] * len(mask)]
 
 
 def _batch(op: Callable[[], Op], weights: int, states: Sequence[int]) -> Callable[..., Any]:
     """With one `wh` for all, a batch is more sequences. `states` are the inputs with no time."""
 
-    def batch(mapped: batching.Mapped, *inputs: Tensor, reverse: bool) -> list[Tensor]:
+    def batch(mapped: batching.Mapped, *inputs: Tensor, **params: Any) -> list[Tensor]:
         if mapped[weights]:
             composition = op().composition
             assert composition is not None
             axes = tuple(0 if has else None for has in mapped)
-            return list(vmap(functools.partial(composition, reverse=reverse), axes)(*inputs))
+            return list(vmap(functools.partial(composition, **params), axes)(*inputs))
         merged = batching.all_mapped(mapped, inputs)
         examples = merged[states[0]].shape[:2]
         for k, x in enumerate(merged):
@@ -146,7 +150,7 @@ def _batch(op: Callable[[], Op], weights: int, states: Sequence[int]) -> Callabl
         merged[weights] = inputs[weights]
         return [
             moveaxis(reshape(y, (*y.shape[:-2], *examples, y.shape[-1])), -3, 0)
-            for y in op()(*merged, reverse=reverse)
+            for y in op()(*merged, **params)
         ]
 
     return batch

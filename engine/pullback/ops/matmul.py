@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core import convert, dtypes
+from pullback.core import convert, dtypes, settings
 from pullback.core.interpreter import NO_PARAMS, top
 from pullback.core.op import Op
 from pullback.core.sample import Sample
@@ -14,6 +14,8 @@ from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError
 from pullback.ops import batching, rules
 from pullback.ops.arithmetic import conj
+from pullback.ops.precision import precision_params
+from pullback.ops.product import Product
 from pullback.ops.registry import builtin, tuned
 from pullback.ops.shape import expand_dims, matrix_transpose, moveaxis, reshape
 from pullback_kernels.matmul import reference
@@ -21,8 +23,10 @@ from pullback_kernels.matmul import reference
 # In multiply-adds. Well above this, NumPy's BLAS starts threads that would fight with ours.
 LEAST_TUNED_WORK = 1 << 17
 
+_settings = settings.current
 
-def _infer(a: Spec, b: Spec, bias: Spec | None = None) -> Spec:
+
+def _infer(a: Spec, b: Spec, bias: Spec | None = None, *, precision: str = "full") -> Spec:
     dtypes.require("iufc", a=a.dtype, b=b.dtype, **({"bias": bias.dtype} if bias else {}))
     if a.ndim < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
         raise ShapeError(_mismatch(a, b))
@@ -35,11 +39,16 @@ def _mismatch(a: Spec | Tensor, b: Spec | Tensor) -> str:
     return f"cannot multiply the shapes {a.shape} and {b.shape}: the inner sizes must be equal"
 
 
-def _batch(mapped: batching.Mapped, a: Tensor, b: Tensor, *bias: Tensor) -> Tensor:
+def _adjoint(x: Tensor) -> Tensor:
+    return matrix_transpose(conj(x))
+
+
+def _batch(mapped: batching.Mapped, a: Tensor, b: Tensor, *bias: Tensor, **p: Any) -> Tensor:
     left, right = batching.aligned(mapped[:2], (a, b))
     if not any(mapped[2:]):
-        return matmul_op(left, right, *bias)
-    product, offset = batching.aligned((any(mapped[:2]), True), (matmul_op(left, right), *bias))
+        return matmul_op(left, right, *bias, **p)
+    terms = matmul_op(left, right, **p), *bias
+    product, offset = batching.aligned((any(mapped[:2]), True), terms)
     return product + offset
 
 
@@ -60,7 +69,7 @@ def _samples(rng: Any) -> list[Sample]:
 
 
 matmul_op: Op = builtin(
-    Op(
+    Product(
         "matmul",
         _infer,
         reference=reference.matmul,
@@ -70,10 +79,11 @@ matmul_op: Op = builtin(
             lambda a, b, *_: max(a.size * b.shape[-1], b.size * a.shape[-2]) >= LEAST_TUNED_WORK,
             strided=True,
         ),
+        epilogue_on=["cpu"],  # after cuBLAS, a chain is a kernel of its own
         backward=(
-            lambda dy, a, b, *_: rules.sum_to(matmul_op(dy, matrix_transpose(conj(b))), a),
-            lambda dy, a, b, *_: rules.sum_to(matmul_op(matrix_transpose(conj(a)), dy), b),
-            lambda dy, a, b, bias: rules.sum_to(dy, bias),
+            lambda dy, a, b, *_, **p: rules.sum_to(matmul_op(dy, _adjoint(b), **p), a),
+            lambda dy, a, b, *_, **p: rules.sum_to(matmul_op(_adjoint(a), dy, **p), b),
+            lambda dy, a, b, bias, **p: rules.sum_to(dy, bias),
         ),
         keeps=(0, 1),
         jvp=rules.bilinear(lambda: matmul_op),
@@ -87,15 +97,16 @@ def product_with_bias(name: str, x1: Any, x2: Any, *bias: Any) -> Tensor:
     a, b, *offsets = convert.promoted(name, x1, x2, *bias)
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ShapeError(f"{name}: {_mismatch(a, b)}")
+    params = precision_params(a, b)
     if a.ndim == 2 == b.ndim:
-        return matmul_op(a, b, *offsets)
+        return matmul_op(a, b, *offsets, **params)
     right = b if b.ndim > 1 else expand_dims(b, 1)
     columns = b.shape[-1:] if b.ndim > 1 else ()
     if right.ndim == 2:
         # One tall product, whose gradient for `b` needs no sum over the batch.
         tall = reshape(a, (math.prod(a.shape[:-1]), a.shape[-1]))
-        return reshape(matmul_op(tall, right, *offsets), (*a.shape[:-1], *columns))
-    product = matmul_op(a if a.ndim > 1 else expand_dims(a, 0), right, *offsets)
+        return reshape(matmul_op(tall, right, *offsets, **params), (*a.shape[:-1], *columns))
+    product = matmul_op(a if a.ndim > 1 else expand_dims(a, 0), right, *offsets, **params)
     return product if a.ndim > 1 else reshape(product, (*b.shape[:-2], *columns))
 
 
@@ -116,5 +127,6 @@ def matmul(x1: Any, x2: Any, /) -> Tensor:
     if type(x1) is Tensor and type(x2) is Tensor:
         a, b = x1._spec, x2._spec
         if a.ndim == 2 == b.ndim and a.dtype is b.dtype:
-            return top().apply(matmul_op, (x1, x2), NO_PARAMS)
+            params = NO_PARAMS if _settings().precision == "full" else precision_params(x1, x2)
+            return top().apply(matmul_op, (x1, x2), params)
     return product_with_bias("matmul", x1, x2)

@@ -1,15 +1,20 @@
-"""Launches the implicit matrix products of cuda.cu, with a tile chosen for their shape."""
+"""The three passes of a convolution: the ways to compute each, and the choice among them.
+
+The ways at full precision are planned here. The others are in cuda_mma.py and cuda_patches.py.
+"""
 
 import functools
+import hashlib
 import math
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
-from pullback_kernels.reduce import cuda as reduce
-from pullback_kernels.runtime.arrays import Array, namespace
-from pullback_kernels.runtime.cuda import CudaKernel, multiprocessors
+from pullback_kernels.conv import cuda_implicit, cuda_mma, cuda_patches, reference
+from pullback_kernels.conv.cuda_implicit import MainLoop
+from pullback_kernels.conv.cuda_problem import Pass, Problem, Way, product_of
+from pullback_kernels.elementwise.cuda_epilogue import Epilogue
+from pullback_kernels.runtime.arrays import Array
+from pullback_kernels.runtime.cuda import autotune, multiprocessors
 from pullback_kernels.runtime.cuda.common import (
     PACK_BYTES,
     THREADS,
@@ -17,7 +22,10 @@ from pullback_kernels.runtime.cuda.common import (
     is_aligned,
     pack_size,
 )
+from pullback_kernels.runtime.cuda.mma import has_tensor_cores
 from pullback_kernels.window import Pair, Window
+
+LEAST_WORK_TO_TUNE = 1 << 24  # in multiply-adds. Less takes no longer than its launch, in any way.
 
 TILE_K = 8
 LOAD_COST = 16  # of bringing one value into a tile, in multiply-adds: a count of instructions
@@ -26,6 +34,106 @@ MIN_SLICE_DEPTH = 128  # a shallower slice would spend its time setting up and w
 THIN_COLUMNS = 4  # groups with fewer columns than this are not tiled
 THIN_BUSY_THREADS = 1024  # these wait on every load, and have few registers
 THIN_ROWS = 4  # for each thread, in such a group
+
+
+def conv2d(
+    x: Array,
+    w: Array,
+    *bias_and_y: Array,
+    window: Window,
+    groups: int,
+    precision: str = "full",
+    then: Epilogue | None = None,
+) -> None:
+    *bias, y = bias_and_y
+    problem = Problem(Pass.FORWARD, x.shape, w.shape, window, groups, *_formats(x, w, precision))
+    choose(problem, x).run(problem, x, w, y, bias[0] if bias else None, then)
+
+
+def conv2d_input_bp(
+    dy: Array,
+    w: Array,
+    dx: Array,
+    *,
+    window: Window,
+    groups: int,
+    image: Pair,
+    precision: str = "full",
+    then: Epilogue | None = None,
+) -> None:
+    problem = Problem(Pass.INPUT, dx.shape, w.shape, window, groups, *_formats(dy, w, precision))
+    choose(problem, dy).run(problem, dy, w, dx, None, then)
+
+
+def conv2d_filter_bp(
+    x: Array, dy: Array, dw: Array, *, window: Window, groups: int, precision: str = "full"
+) -> None:
+    problem = Problem(Pass.FILTER, x.shape, dw.shape, window, groups, *_formats(x, dy, precision))
+    choose(problem, x).run(problem, x, dy, dw)
+
+
+def _formats(a: Array, b: Array, precision: str) -> tuple[int, str, bool]:
+    rounds = precision != "full" and has_tensor_cores(a)
+    return a.itemsize, precision if rounds else "full", is_aligned(a, b)
+
+
+def choose(problem: Problem, like: Array) -> Way:
+    processors = multiprocessors(like)
+    if math.prod(product_of(problem)) * problem.groups >= LEAST_WORK_TO_TUNE and (
+        tuned := autotune.fastest(problem, like, lambda: _contest(problem, processors))
+    ):
+        return tuned
+    return _untuned(problem, processors)
+
+
+def _untuned(problem: Problem, processors: int) -> Way:
+    if not _uses_tensor_cores(problem):
+        return _full_precision(problem, processors)
+    if cuda_patches.is_plain_product(problem) and cuda_patches.accepts(problem):
+        return cuda_patches.Patches()
+    return cuda_mma.ways(problem, processors)[0]
+
+
+def ways(problem: Problem, processors: int) -> list[Way]:
+    """All that are worth timing, with the untuned choice first."""
+    found = [_untuned(problem, processors)]
+    if _uses_tensor_cores(problem):
+        # With few channels, rounding and padding the factors can cost more than it saves.
+        found += [*cuda_mma.ways(problem, processors), _full_precision(problem, processors)]
+    else:
+        found += [_full_precision(problem, processors, tile) for tile in TILES]
+    if cuda_patches.accepts(problem):
+        found.append(cuda_patches.Patches())
+    return list(dict.fromkeys(found))
+
+
+def _uses_tensor_cores(problem: Problem) -> bool:
+    product = product_of(problem)
+    thin = _is_thin(product.columns, problem.groups)
+    return problem.precision != "full" and not thin and all(product)
+
+
+def _is_thin(columns: int, groups: int) -> bool:
+    return groups > 1 and columns < THIN_COLUMNS
+
+
+def _contest(problem: Problem, processors: int) -> autotune.Contest[Way]:
+    image = {"image": problem.x[1:3]} if problem.pass_ is Pass.INPUT else {}
+    oracle = getattr(reference, problem.pass_)
+    return autotune.Contest(
+        problem.pass_.value,
+        ways(problem, processors),
+        _version(),
+        problem.factors,
+        functools.partial(oracle, window=problem.window, groups=problem.groups, **image),
+        lambda way, *arrays: way.run(problem, *arrays),
+    )
+
+
+@functools.cache
+def _version() -> str:
+    sources = sorted(Path(__file__).parent.glob("cuda*"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
 class Tile(NamedTuple):
@@ -48,74 +156,34 @@ TILES = (
 Variant = tuple[Tile, bool] | None
 
 
-def _variants(name: str) -> dict[Variant, CudaKernel]:
-    source = Path(__file__).with_name("cuda.cu")
-    kernels: dict[Variant, CudaKernel] = {
-        (tile, packed): CudaKernel(
-            source,
-            name,
-            TILE_M=tile.rows,
-            TILE_PACKS=tile.packs,
-            TILE_K=TILE_K,
-            THREAD_M=tile.thread_rows,
-            THREAD_PACKS=tile.thread_packs,
-            BUSY_THREADS=BUSY_THREADS,
-            PACKED=int(packed),
-        )
-        for tile in TILES
-        for packed in (False, True)
-    }
-    kernels[None] = CudaKernel(source, name, THIN_GROUPS=1, THREADS=THREADS, THREAD_M=THIN_ROWS)
-    return kernels
+@functools.cache
+def main_loop(variant: Variant) -> MainLoop:
+    if variant is None:
+        thin = {"Element": "T", "THREADS": THREADS, "THREAD_M": THIN_ROWS}
+        return MainLoop("cuda_thin.cuh", tuple(thin.items()), THREADS)
+    tile, packed = variant
+    sizes = zip(("TILE_M", "TILE_PACKS", "THREAD_M", "THREAD_PACKS"), tile, strict=True)
+    rest = {"Element": "T", "TILE_K": TILE_K, "BUSY_THREADS": BUSY_THREADS, "PACKED": packed}
+    threads = tile.rows * tile.packs // (tile.thread_rows * tile.thread_packs)
+    return MainLoop("cuda_tiled.cuh", (*sizes, *rest.items()), threads)
 
 
-FORWARD = _variants("conv2d")
-INPUT_GRADIENT = _variants("conv2d_input_bp")
-FILTER_GRADIENT = _variants("conv2d_filter_bp")
+class FullPrecision(NamedTuple):
+    variant: Variant
+    blocks: int
+    slices: int
 
-# The structs of the same names in cuda.cu.
-AXIS = np.dtype(
-    [
-        (field, "i4")
-        for field in ("extent", "positions", "size", "stride", "padding", "dilation", "period")
-    ]
-)
-CONV = np.dtype(
-    [(field, "i4") for field in ("batch", "groups", "inputs", "outputs")]
-    + [("down", AXIS), ("across", AXIS)]
-)
-
-
-def conv2d(x: Array, w: Array, *bias_and_y: Array, window: Window, groups: int) -> None:
-    *bias, y = bias_and_y
-    inputs, outputs = w.shape[2], w.shape[3] // groups
-    rows = math.prod(y.shape[:3])
-    plan = _plan(rows, outputs, groups, _operands(x, w, inputs, outputs))
-    conv = _describe(window, groups, x.shape, outputs)
-    FORWARD[plan.variant][plan.blocks, plan.threads](x, w, bias[0] if bias else None, y, conv, rows)
-
-
-def conv2d_input_bp(
-    dy: Array, w: Array, dx: Array, *, window: Window, groups: int, image: Pair
-) -> None:
-    inputs, outputs = w.shape[2], w.shape[3] // groups
-    phases = math.prod(map(min, image, window.stride))
-    rows = dy.shape[0] * math.prod(map(ceil_div, image, window.stride))
-    plan = _plan(rows, inputs, groups, _operands(dy, w, outputs), slices=phases)
-    conv = _describe(window, groups, dx.shape, outputs)
-    INPUT_GRADIENT[plan.variant][plan.blocks, plan.threads](dy, w, dx, conv, rows)
-
-
-def conv2d_filter_bp(x: Array, dy: Array, dw: Array, *, window: Window, groups: int) -> None:
-    inputs, outputs = dw.shape[2], dw.shape[3] // groups
-    rows, depth = math.prod(dw.shape[:3]), math.prod(dy.shape[:3])
-    plan = _plan(rows, outputs, groups, _operands(x, dy, inputs, outputs), depth_to_slice=depth)
-    conv = _describe(window, groups, x.shape, outputs)
-    copies = namespace(x).empty((plan.slices, *dw.shape), dw.dtype) if plan.slices > 1 else dw
-    kernel = FILTER_GRADIENT[plan.variant]
-    kernel[plan.blocks, plan.threads](x, dy, copies, conv, rows, ceil_div(depth, plan.slices))
-    if plan.slices > 1:
-        reduce.sum(copies, dw, axes=(0,), keepdims=False)
+    def run(
+        self,
+        problem: Problem,
+        a: Array,
+        b: Array,
+        out: Array,
+        bias: Array | None = None,
+        then: Epilogue | None = None,
+    ) -> None:
+        loop = main_loop(self.variant)
+        cuda_implicit.launch(loop, self.blocks, self.slices, problem, a, b, out, bias, then)
 
 
 class Operands(NamedTuple):
@@ -126,16 +194,14 @@ class Operands(NamedTuple):
     processors: int
 
 
-def _operands(a: Array, b: Array, *channels: int) -> Operands:
-    packed = pack_size(a.dtype.itemsize, is_aligned(a, b), *channels) > 1
-    return Operands(a.dtype.itemsize, packed, multiprocessors(a))
-
-
-class Plan(NamedTuple):
-    variant: Variant
-    blocks: int
-    threads: int
-    slices: int
+def _full_precision(problem: Problem, processors: int, tile: Tile | None = None) -> FullPrecision:
+    rows, columns, depth, phases = product_of(problem)
+    inputs, outputs = problem.channels()
+    runs = (outputs,) if problem.pass_ is Pass.INPUT else (inputs, outputs)
+    packed = pack_size(problem.itemsize, problem.aligned, *runs) > 1
+    operands = Operands(problem.itemsize, packed, processors)
+    to_slice = depth if problem.pass_ is Pass.FILTER else 0
+    return _plan(rows, columns, problem.groups, operands, phases, to_slice, tile)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -144,25 +210,23 @@ def _plan(
     columns: int,
     groups: int,
     operands: Operands,
-    *,
-    slices: int = 1,
+    phases: int = 1,
     depth_to_slice: int = 0,
-) -> Plan:
-    """For `slices` products in each group, or for one whose depth may be cut to fill the GPU."""
+    tile: Tile | None = None,
+) -> FullPrecision:
+    """For `phases` products in each group, whose depth may be cut to fill the GPU."""
     itemsize, packed, processors = operands
     pack = PACK_BYTES // itemsize
 
-    def sliced(variant: Variant, blocks: int, threads: int) -> Plan:
-        filling = (
-            processors * (BUSY_THREADS if variant else THIN_BUSY_THREADS) // (blocks * threads)
-        )
-        count = max(slices, min(filling, depth_to_slice // MIN_SLICE_DEPTH))
-        return Plan(variant, blocks * count, threads, count)
+    def sliced(variant: Variant, blocks: int) -> FullPrecision:
+        busy = processors * (BUSY_THREADS if variant else THIN_BUSY_THREADS)
+        filling = busy // max(blocks * main_loop(variant).threads, 1)
+        slices = max(min(filling, depth_to_slice // MIN_SLICE_DEPTH), 1)
+        return FullPrecision(variant, blocks * phases * slices, slices)
 
-    def tiled(tile: Tile) -> Plan:
+    def tiled(tile: Tile) -> FullPrecision:
         blocks = groups * ceil_div(rows, tile.rows) * ceil_div(columns, tile.packs * pack)
-        threads = tile.rows * tile.packs // (tile.thread_rows * tile.thread_packs)
-        return sliced((tile, packed), blocks, threads)
+        return sliced((tile, packed), blocks)
 
     def cost(tile: Tile) -> float:
         """The instructions that the busiest multiprocessor runs, for each unit of depth."""
@@ -170,20 +234,6 @@ def _plan(
         per_block = tile.rows * width + LOAD_COST * (tile.rows + width)
         return ceil_div(plan.blocks, processors) * per_block / plan.slices
 
-    if groups > 1 and columns < THIN_COLUMNS:
-        threads = ceil_div(rows, THIN_ROWS) * groups * columns
-        return sliced(None, ceil_div(threads, THREADS), THREADS)
-    return tiled(min(TILES, key=cost))
-
-
-@functools.lru_cache(maxsize=1024)
-def _describe(window: Window, groups: int, shape: tuple[int, ...], outputs: int) -> Array:
-    batch, height, width, channels = shape
-    positions = window.positions(height, width)
-    axes = [
-        (extent, count, size, stride, before, dilation, stride // math.gcd(stride, dilation))
-        for extent, count, size, stride, (before, _), dilation in zip(
-            (height, width), positions, *window, strict=True
-        )
-    ]
-    return np.array((batch, groups, channels // groups, outputs, *axes), CONV)
+    if tile is None and _is_thin(columns, groups):
+        return sliced(None, ceil_div(ceil_div(rows, THIN_ROWS) * groups * columns, THREADS))
+    return tiled(tile or min(TILES, key=cost))

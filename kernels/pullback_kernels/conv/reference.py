@@ -1,4 +1,7 @@
-"""Convolution as one matrix product for each tap of the filter. Padding is skipped, not read."""
+"""Convolution as one matrix product for each tap of the filter. Padding is skipped, not read.
+
+`precision` only permits rounding, and a reference does not round.
+"""
 
 import math
 
@@ -6,7 +9,15 @@ from pullback_kernels.runtime.arrays import Array, namespace
 from pullback_kernels.window import Pair, Window
 
 
-def conv2d(x: Array, w: Array, bias: Array | None = None, *, window: Window, groups: int) -> Array:
+def conv2d(
+    x: Array,
+    w: Array,
+    bias: Array | None = None,
+    *,
+    window: Window,
+    groups: int,
+    precision: str = "full",
+) -> Array:
     xp = namespace(x)
     batch, height, width, _ = x.shape
     y = xp.zeros((batch, *window.positions(height, width), w.shape[3]), x.dtype)
@@ -16,7 +27,9 @@ def conv2d(x: Array, w: Array, bias: Array | None = None, *, window: Window, gro
     return y if bias is None else y + bias
 
 
-def conv2d_input_bp(dy: Array, w: Array, *, window: Window, groups: int, image: Pair) -> Array:
+def conv2d_input_bp(
+    dy: Array, w: Array, *, window: Window, groups: int, image: Pair, precision: str = "full"
+) -> Array:
     dx = namespace(dy).zeros((dy.shape[0], *image, w.shape[2] * groups), dy.dtype)
     for tap, outputs, inputs in window.taps(*image):
         product = _by_group(dy[outputs], groups) @ _by_group(w[tap], groups).swapaxes(1, 2)
@@ -24,7 +37,9 @@ def conv2d_input_bp(dy: Array, w: Array, *, window: Window, groups: int, image: 
     return dx
 
 
-def conv2d_filter_bp(x: Array, dy: Array, *, window: Window, groups: int) -> Array:
+def conv2d_filter_bp(
+    x: Array, dy: Array, *, window: Window, groups: int, precision: str = "full"
+) -> Array:
     dw = namespace(x).zeros((*window.size, x.shape[3] // groups, dy.shape[3]), x.dtype)
     for tap, outputs, inputs in window.taps(*x.shape[1:3]):
         product = _by_group(x[inputs], groups).swapaxes(1, 2) @ _by_group(dy[outputs], groups)

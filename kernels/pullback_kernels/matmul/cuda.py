@@ -44,7 +44,7 @@ class Plan(NamedTuple):
     looped: tuple[Axis, ...]
 
 
-def matmul(a: Array, b: Array, *bias_and_out: Array) -> None:
+def matmul(a: Array, b: Array, *bias_and_out: Array, precision: str = "full") -> None:
     """`matmul(a, b, [bias,] out)`: (..., m, k) @ (..., k, n) + (n,) into a contiguous `out`."""
     *bias, out = bias_and_out
     if max(*out.shape, a.shape[-1]) > INT_MAX:
@@ -53,16 +53,16 @@ def matmul(a: Array, b: Array, *bias_and_out: Array) -> None:
         if bias or not a.shape[-1]:
             out[...] = bias[0] if bias else 0
         if a.shape[-1]:
-            _multiply(a, b, out, beta=1 if bias else 0)
+            _multiply(a, b, out, 1 if bias else 0, precision)
 
 
-def _multiply(a: Array, b: Array, out: Array, beta: float) -> None:
+def _multiply(a: Array, b: Array, out: Array, beta: float, precision: str) -> None:
     batch = out.shape[:-2]
     (a, in_a), (b, in_b) = _readable(a, batch), _readable(b, batch)
     plan = _plan(in_a, in_b, out.shape)
     if math.prod(axis.extent for axis in plan.looped) > MAX_CALLS:
         a, b = (namespace(x).broadcast_to(x, (*batch, *x.shape[-2:])).copy() for x in (a, b))
-        _multiply(a, b, out, beta)
+        _multiply(a, b, out, beta, precision)
         return
 
     k, n = b.shape[-2:]
@@ -82,6 +82,7 @@ def _multiply(a: Array, b: Array, out: Array, beta: float) -> None:
             beta=beta,
             c=Matrices(out_start, n, plan.batched.out),
             batch=plan.batched.extent,
+            precision=precision,
         )
         _gemm(call, (a, b, out))
 

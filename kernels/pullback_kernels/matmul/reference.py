@@ -3,7 +3,7 @@
 from pullback_kernels.runtime.arrays import Array
 
 
-def matmul(a: Array, b: Array, bias: Array | None = None) -> Array:
-    """(..., m, k) @ (..., k, n) + (n,). The leading axes broadcast."""
+def matmul(a: Array, b: Array, bias: Array | None = None, *, precision: str = "full") -> Array:
+    """(..., m, k) @ (..., k, n) + (n,). The leading axes broadcast, and nothing is rounded."""
     product = a @ b
     return product if bias is None else product + bias

@@ -12,6 +12,7 @@ import numpy as np
 from pullback_kernels.runtime.arrays import Array
 from pullback_kernels.runtime.cuda import gpu
 from pullback_kernels.runtime.cuda.errors import Unavailable
+from pullback_kernels.runtime.cuda.mma import has_tensor_cores
 
 OP_N, OP_T = 0, 1  # cublasOperation_t
 INT_MAX = 2**31 - 1
@@ -21,6 +22,11 @@ _ROUTINES = {
     np.dtype(np.float32): ("cublasSgemmStridedBatched", ctypes.c_float),
     np.dtype(np.float64): ("cublasDgemmStridedBatched", ctypes.c_double),
 }
+_ROUNDING_ROUTINE = "cublasGemmStridedBatchedEx"
+# cublasComputeType_t. Each lets cuBLAS round float32 inputs to that type or to TF32.
+_COMPUTE_TYPES = {"float16": 74, "bfloat16": 75, "tf32": 77}
+_REAL_32 = 0  # cudaDataType
+_DEFAULT_ALGORITHM = -1
 _lock = threading.Lock()  # a handle's stream and workspace must hold until the product is queued
 
 
@@ -45,6 +51,7 @@ class Gemm(NamedTuple):
     beta: float
     c: Matrices
     batch: int
+    precision: str = "full"  # what float32 inputs may be rounded to
 
 
 def gemm(call: Gemm, arrays: Sequence[Array]) -> None:
@@ -59,7 +66,17 @@ def gemm(call: Gemm, arrays: Sequence[Array]) -> None:
         library.cublasSetWorkspace_v2(handle, workspace.ptr, _WORKSPACE_BYTES)
         alpha, beta = ctypes.byref(real(1)), ctypes.byref(real(call.beta))
         sizes = call.op_a, call.op_b, call.m, call.n, call.k
-        getattr(library, name)(handle, *sizes, alpha, *call.a, *call.b, beta, *call.c, call.batch)
+        a, b, c = call.a, call.b, call.c
+        if call.precision == "full" or not has_tensor_cores(arrays[0]):
+            getattr(library, name)(handle, *sizes, alpha, *a, *b, beta, *c, call.batch)
+        else:
+            operands = alpha, *_typed(a), *_typed(b), beta, *_typed(c)
+            how = _COMPUTE_TYPES[call.precision], _DEFAULT_ALGORITHM
+            getattr(library, _ROUNDING_ROUTINE)(handle, *sizes, *operands, call.batch, *how)
+
+
+def _typed(matrices: Matrices) -> tuple[int, int, int, int]:
+    return matrices.address, _REAL_32, matrices.leading, matrices.stride
 
 
 @functools.cache
@@ -88,13 +105,16 @@ def _library() -> ctypes.CDLL:
     pointer, integer = ctypes.c_void_p, ctypes.c_int
     matrices = [pointer, integer, ctypes.c_longlong]
     product = [pointer, *[integer] * 5, pointer, *matrices, *matrices, pointer, *matrices, integer]
+    typed = [pointer, integer, integer, ctypes.c_longlong]
+    rounding = [pointer, *[integer] * 5, pointer, *typed, *typed, pointer, *typed, *[integer] * 3]
     signatures: dict[str, list[Any]] = {
         "cublasCreate_v2": [pointer],
         "cublasSetStream_v2": [pointer, pointer],
         "cublasSetWorkspace_v2": [pointer, pointer, ctypes.c_size_t],
         **{name: product for name, _ in _ROUTINES.values()},
+        _ROUNDING_ROUTINE: rounding,
     }
     for name, parameters in signatures.items():
-        function = getattr(library, name)
-        function.argtypes, function.errcheck = parameters, check
+        if function := getattr(library, name, None):  # one that is missing fails when it is called
+            function.argtypes, function.errcheck = parameters, check
     return library

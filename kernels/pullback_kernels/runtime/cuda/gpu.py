@@ -1,8 +1,9 @@
-"""The calls to CuPy that only a real GPU can run: finding cards, compiling and launching."""
+"""The calls to CuPy that only a real GPU can run: finding cards, compiling, launching, timing."""
 
 import contextlib
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ INSTALL = (
     "`nvidia-smi` shows CUDA 12."
 )
 _INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # cudaError_t
+_TIMED_LAUNCHES, _TIMED_ROUNDS = 4, 4
 _ALREADY_CURRENT = contextlib.nullcontext()
 
 
@@ -74,6 +76,13 @@ def describe(card: int) -> str:
     return f"{name} ({architecture}, {multiprocessors(card)} multiprocessors, {size:.0f} GiB)"
 
 
+def versions() -> str:
+    """Of the software that decides how fast a kernel runs."""
+    cupy = load()
+    driver, compiler = cupy.cuda.runtime.driverGetVersion(), cupy.cuda.nvrtc.getVersion()
+    return f"CuPy {cupy.__version__}, driver {driver}, NVRTC {compiler}"
+
+
 @functools.cache
 def multiprocessors(card: int) -> int:
     return int(load().cuda.runtime.getDeviceProperties(card)["multiProcessorCount"])
@@ -111,6 +120,35 @@ def capture(card: int, launch: Callable[[], None]) -> Callable[[], None]:
             graph.launch(cuda.get_current_stream())
 
     return replay
+
+
+def is_capturing(card: int) -> bool:
+    """Whether launches now go into a CUDA graph, ours or the user's."""
+    with using(card):
+        stream = load().cuda.get_current_stream()
+        return bool(stream.ptr and stream.is_capturing())
+
+
+def seconds(card: int, launch: Callable[[], None]) -> float:
+    """The card's least time for `launch`, which must have run before.
+
+    It is replayed as a graph, or the time of a short kernel would be that of Python.
+    """
+    cuda = load().cuda
+
+    def repeatedly() -> None:
+        for _ in range(_TIMED_LAUNCHES):
+            launch()
+
+    replay = capture(card, repeatedly)
+    with using(card):
+        marks = [cuda.Event() for _ in range(_TIMED_ROUNDS + 1)]
+        for mark in marks:
+            replay()
+            mark.record(cuda.get_current_stream())
+        marks[-1].synchronize()
+        milliseconds = min(cuda.get_elapsed_time(*pair) for pair in itertools.pairwise(marks))
+    return float(milliseconds) / 1000 / _TIMED_LAUNCHES
 
 
 def build(program: Program) -> Launcher:

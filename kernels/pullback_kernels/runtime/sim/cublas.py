@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +11,8 @@ from pullback_kernels.runtime.cuda.cublas import INT_MAX, OP_N, OP_T, Gemm, Matr
 from pullback_kernels.runtime.cuda.errors import KernelError
 from pullback_kernels.runtime.sim import memory
 from pullback_kernels.runtime.sim.array import SimArray
+
+_TF32_SPACING = np.uint32(1 << 13)  # in the bits of a float32
 
 
 def gemm(call: Gemm, arrays: Sequence[SimArray]) -> None:
@@ -23,8 +26,22 @@ def gemm(call: Gemm, arrays: Sequence[SimArray]) -> None:
     overlaps_itself = call.batch > 1 and call.c.stride < call.c.leading * (call.n - 1) + call.m
     if overlaps_itself or np.may_share_memory(c, a) or np.may_share_memory(c, b):
         raise KernelError(f"cuBLAS: c overlaps itself or an input: {call}")
+    if call.precision != "full" and c.dtype != np.float32:
+        raise KernelError(f"cuBLAS: {call.precision} is for float32 matrices, not {c.dtype}")
     with np.errstate(all="ignore"):
+        a, b = rounded(a, call.precision), rounded(b, call.precision)
         c[...] = a @ b + call.beta * c if call.beta else a @ b  # with beta 0, c is not read
+
+
+def rounded(x: NDArray[Any], precision: str) -> NDArray[Any]:
+    """Float32 values as tensor cores take them. TF32 rounds ties away from zero, others to even."""
+    if precision == "full":
+        return x
+    if precision != "tf32":
+        narrow = {"bfloat16": ml_dtypes.bfloat16, "float16": np.float16}[precision]
+        return x.astype(narrow).astype(np.float32)
+    bits = (x.view(np.uint32) + _TF32_SPACING // 2) & ~(_TF32_SPACING - 1)
+    return np.where(np.isnan(x), x, bits.view(np.float32))
 
 
 def _view(

@@ -1,0 +1,128 @@
+"""Chooses among the ways to do one job, by timing them on the user's GPU when it first comes up.
+
+The ways run on inputs of small whole numbers. Those are exact at every precision and their sums are
+exact in any order, so a right way gives the reference's very values, whatever the user's data is.
+"""
+
+import functools
+import math
+import os
+import threading
+import warnings
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from pullback_kernels.runtime import cache
+from pullback_kernels.runtime.arrays import Array, namespace
+from pullback_kernels.runtime.cuda import gpu
+from pullback_kernels.runtime.cuda.backend import on_simulator
+from pullback_kernels.runtime.cuda.errors import CompileError, KernelError
+
+Way = TypeVar("Way")
+
+# A way must beat the earlier ones by this factor, so that noise seldom changes a choice.
+LEAST_GAIN = 1.03
+_PERIOD = 65521  # of the made-up inputs: a prime, so that no stride lines up with it
+
+_lock = threading.Lock()  # two threads would spoil each other's timings
+_chosen: dict[tuple[int, Hashable], Any] = {}
+
+
+class Contest(NamedTuple, Generic[Way]):
+    """The ways for one problem. Each way's `repr` names it, in every process alike."""
+
+    name: str
+    ways: Sequence[Way]  # with the one that is used untuned first
+    version: str  # changes whenever the ways' code does
+    shapes: Sequence[tuple[int, ...]]  # of the inputs
+    reference: Callable[..., Array]  # (*inputs)
+    run: Callable[..., None]  # (way, *inputs, out)
+
+
+class Clock(NamedTuple):
+    """What tuning needs of a card."""
+
+    identity: Callable[[], str]
+    is_capturing: Callable[[], bool]
+    seconds: Callable[[Callable[[], None]], float]
+
+
+def clock_of(like: Array) -> Clock | None:
+    """None for the simulator, which is never timed."""
+    if on_simulator(like):
+        return None
+    card = like.data.device_id
+    return Clock(
+        lambda: f"{gpu.describe(card)}, {gpu.versions()}",
+        functools.partial(gpu.is_capturing, card),
+        functools.partial(gpu.seconds, card),
+    )
+
+
+def fastest(problem: Hashable, like: Array, contest: Callable[[], Contest[Way]]) -> Way | None:
+    """The best way on the device of `like` and in its dtype, or None where nothing is tuned.
+
+    `problem` and its `repr` hold all that the choice depends on, besides the card.
+    """
+    if os.environ.get("PULLBACK_AUTOTUNE") == "0":
+        return None
+    key = like.data.device_id, problem
+    if key not in _chosen:
+        clock = clock_of(like)
+        if clock is None or clock.is_capturing():
+            return None
+        with _lock, like.device:
+            if key not in _chosen:
+                _chosen[key] = _recall_or_tune(problem, contest(), like, clock)
+    return _chosen[key]
+
+
+def _recall_or_tune(
+    problem: Hashable, contest: Contest[Way], like: Array, clock: Clock
+) -> Way | None:
+    named = {repr(way).encode(): way for way in contest.ways}
+    key = repr((clock.identity(), contest.version, list(named), problem))
+
+    def tune() -> bytes:
+        return repr(_winner(problem, contest, like, clock)).encode()
+
+    try:
+        return named[cache.cached(f"autotune-{contest.name}", key, tune)]
+    except MemoryError:
+        warnings.warn(f"{contest.name}: no memory to tune {problem}", RuntimeWarning, stacklevel=2)
+        return None
+
+
+def _winner(problem: Hashable, contest: Contest[Way], like: Array, clock: Clock) -> Way:
+    inputs = [_whole_numbers(shape, like, seed) for seed, shape in enumerate(contest.shapes)]
+    expected = contest.reference(*inputs)
+    out = namespace(like).empty(expected.shape, expected.dtype)
+    winner, best = None, math.inf
+    for way in contest.ways:
+        launch = functools.partial(contest.run, way, *inputs, out)
+        if flaw := _flaw(launch, out, expected):
+            message = f"{contest.name}: {way} is dropped for {problem}, since it {flaw}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        elif (seconds := clock.seconds(launch)) * LEAST_GAIN < best:
+            winner, best = way, seconds
+    if winner is None:
+        raise KernelError(f"{contest.name}: no way agrees with the reference for {problem}")
+    return winner
+
+
+def _flaw(launch: Callable[[], None], out: Array, expected: Array) -> str | None:
+    out.fill(math.nan)
+    try:
+        launch()
+    except CompileError as error:
+        return f"fails: {error}"
+    wrong = int((out != expected).sum())
+    return f"disagrees with the reference in {wrong} of {out.size} values" if wrong else None
+
+
+def _whole_numbers(shape: tuple[int, ...], like: Array, seed: int) -> Array:
+    xp, size = namespace(like), math.prod(shape)
+    period = np.random.default_rng(seed).integers(-2, 3, min(size, _PERIOD)).astype(like.dtype)
+    return xp.tile(xp.asarray(period), -(-size // _PERIOD))[:size].reshape(shape)

@@ -1,0 +1,170 @@
+"""Every way to compute a convolution on CUDA, forced, against the float64 reference."""
+
+import numpy as np
+import pytest
+
+from pullback_kernels.conv import cuda as conv
+from pullback_kernels.conv import cuda_mma, cuda_patches, reference
+from pullback_kernels.conv.cuda_mma import TensorCores
+from pullback_kernels.conv.cuda_patches import Patches
+from pullback_kernels.conv.cuda_problem import Pass, Problem
+from pullback_kernels.runtime.cuda.mma import FORMATS, MAX_SHARED_BYTES
+from pullback_kernels.runtime.sim import THREAD_ORDERS, thread_order
+from pullback_kernels.runtime.sim.cublas import rounded
+from pullback_kernels.window import Window
+
+H100_MULTIPROCESSORS = 132
+SMALL_TILE = cuda_mma.TILES[-1]
+NO_PADDING = ((0, 0), (0, 0))
+AWKWARD = Window((3, 2), (2, 1), ((1, 2), (0, 1)), (1, 2))
+GEOMETRIES = {
+    "same": Window((3, 3), (1, 1), ((1, 1), (1, 1))),
+    "pointwise": Window((1, 1), (1, 1), NO_PADDING),
+    "stride over size": Window((1, 2), (3, 4), NO_PADDING),
+    "padding over size": Window((2, 3), (1, 2), ((4, 3), (5, 0))),
+    "shared factor": Window((3, 4), (2, 4), ((1, 0), (7, 6)), (2, 6)),
+}
+
+
+def problem_of(pass_, x, outputs, window, precision="full", groups=1, itemsize=4, aligned=True):
+    w = (*window.size, x[3] // groups, outputs)
+    return Problem(pass_, x, w, window, groups, itemsize, precision, aligned)
+
+
+def check(xp, way, problem, orders=THREAD_ORDERS, whole=False, spoil=lambda *factors: None):
+    """Each order gives the same bits. Only the sums may round, and not those of `whole` numbers."""
+    rng, dtype = np.random.default_rng(problem.x), np.dtype(f"f{problem.itemsize}")
+    shapes = [*problem.factors, *[problem.w[3:]] * (problem.pass_ is Pass.FORWARD)]
+    a, b, *bias = (
+        (rng.integers(-4, 5, shape) if whole else rng.standard_normal(shape)).astype(dtype)
+        for shape in shapes
+    )
+    spoil(a, b)
+    image = {"image": problem.x[1:3]} if problem.pass_ is Pass.INPUT else {}
+    with np.errstate(invalid="ignore", over="ignore"):
+        wide = [rounded(x, problem.precision).astype("float64") for x in (a, b)]
+        expected = getattr(reference, problem.pass_)(
+            *wide, *bias, window=problem.window, groups=problem.groups, **image
+        )
+    shift = int(not problem.aligned)
+    a, b, *bias = (
+        xp.asarray(np.append(np.zeros(shift, dtype), x))[shift:].reshape(x.shape)
+        for x in (a, b, *bias)
+    )
+    runs = []
+    for order in orders:
+        out = xp.full(expected.shape, 77, dtype)
+        with thread_order(order):
+            way.run(problem, a, b, out, *bias)
+        runs.append(out.get())
+    # A thirtieth of what rounding to TF32 changes, so the wrong format or rounding cannot pass.
+    largest = np.abs(expected[np.isfinite(expected)]).max()
+    np.testing.assert_allclose(runs[0], expected, rtol=0, atol=0 if whole else 1e-5 * largest)
+    for other in runs[1:]:
+        np.testing.assert_array_equal(other, runs[0])
+
+
+@pytest.mark.sampled(12)
+@pytest.mark.parametrize("pass_", Pass)
+@pytest.mark.parametrize("precision", FORMATS)
+@pytest.mark.parametrize("tile", cuda_mma.TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
+def test_tensor_cores_with_each_tile(gpu_xp, tile, precision, pass_):
+    channels = max(tile.columns, 64) + 8
+    problem = problem_of(pass_, (3, 13, 14, channels), channels + 16, AWKWARD, precision)
+    check(gpu_xp, TensorCores(tile, 1), problem)
+
+
+@pytest.mark.parametrize("pass_", Pass)
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "groups", "aligned"),
+    [(3, 5, 1, True), (18, 39, 3, True), (16, 32, 2, False)],
+    ids=["odd", "odd groups", "misaligned"],
+)
+@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+def test_tensor_cores_pad_what_has_no_whole_chunks(
+    gpu_xp, precision, inputs, outputs, groups, aligned, pass_
+):
+    problem = problem_of(pass_, (2, 7, 6, inputs), outputs, AWKWARD, precision, groups, 4, aligned)
+    check(gpu_xp, TensorCores(SMALL_TILE, 1), problem, ["shuffled"])
+
+
+@pytest.mark.parametrize("pass_", Pass)
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_tensor_cores_in_any_geometry(gpu_xp, geometry, pass_):
+    problem = problem_of(pass_, (1, 9, 10, 8), 12, GEOMETRIES[geometry], "bfloat16")
+    check(gpu_xp, TensorCores(SMALL_TILE, 1), problem, ["descending"])
+
+
+@pytest.mark.parametrize("pass_", Pass)
+@pytest.mark.parametrize("slices", [3, 8], ids=["ragged slices", "empty slices"])
+def test_slices_of_the_depth_add_up(gpu_xp, slices, pass_):
+    problem = problem_of(pass_, (2, 9, 10, 35), 37, AWKWARD, "tf32")
+    check(gpu_xp, TensorCores(SMALL_TILE, slices), problem)
+
+
+@pytest.mark.parametrize("precision", FORMATS)
+def test_tensor_cores_confine_special_values_to_their_windows(gpu_xp, precision):
+    def spoil(x, w):
+        x[0, 0, 0, 0] = np.uint32(0x7FFFFFFF).view(
+            "float32"
+        )  # which rounding must not carry out of
+        x[1, 3, 3, 1], x[1, 8, 8, 2] = -np.inf, 1e6  # the last is beyond float16
+
+    problem = problem_of(Pass.FORWARD, (2, 9, 9, 4), 8, AWKWARD, precision)
+    check(gpu_xp, TensorCores(SMALL_TILE, 1), problem, ["ascending"], spoil=spoil)
+
+
+@pytest.mark.parametrize("pass_", Pass)
+@pytest.mark.parametrize(("inputs", "aligned"), [(8, True), (3, True), (8, False)])
+@pytest.mark.parametrize("geometry", GEOMETRIES)
+def test_patches(gpu_xp, geometry, inputs, aligned, pass_):
+    problem = problem_of(pass_, (2, 9, 10, inputs), 5, GEOMETRIES[geometry], aligned=aligned)
+    check(gpu_xp, Patches(), problem, whole=True)
+
+
+@pytest.mark.sampled(9)
+@pytest.mark.parametrize("pass_", Pass)
+@pytest.mark.parametrize(("precision", "itemsize"), [("full", 4), ("full", 8), ("float16", 4)])
+def test_every_way_that_would_be_timed(gpu_xp, precision, itemsize, pass_):
+    problem = problem_of(pass_, (3, 19, 20, 8), 12, AWKWARD, precision, itemsize=itemsize)
+    ways = conv.ways(problem, H100_MULTIPROCESSORS)
+    assert len(ways) == len(set(map(repr, ways))) >= 5 and Patches() in ways
+    for way in ways:
+        check(gpu_xp, way, problem, ["shuffled"], whole=True)
+
+
+def test_each_tile_fits_every_card():
+    for tile in cuda_mma.TILES:
+        tables = tile.rows * (16 + 8)  # of places and of row offsets
+        assert cuda_mma.main_loop(tile, "tf32").shared_bytes + tables <= MAX_SHARED_BYTES
+
+
+@pytest.mark.parametrize(
+    ("pass_", "x", "outputs", "columns", "sliced"),
+    [
+        (Pass.FORWARD, (256, 28, 28, 128), 128, 128, False),
+        (Pass.FORWARD, (256, 56, 56, 64), 64, 64, False),
+        (Pass.INPUT, (256, 56, 56, 3), 64, 32, False),
+        (Pass.FORWARD, (1, 7, 7, 512), 512, 64, True),
+        (Pass.FILTER, (256, 28, 28, 128), 128, 128, True),
+    ],
+)
+def test_the_untuned_way_suits_the_shape(pass_, x, outputs, columns, sliced):
+    problem = problem_of(pass_, x, outputs, GEOMETRIES["same"], "bfloat16")
+    tile, slices = conv.ways(problem, H100_MULTIPROCESSORS)[0]
+    assert (tile.columns, slices > 1) == (columns, sliced)
+
+
+def test_patches_are_not_offered_for_groups_or_beyond_their_memory():
+    same, pointwise, large = GEOMETRIES["same"], GEOMETRIES["pointwise"], (256, 56, 56, 256)
+    assert not cuda_patches.accepts(problem_of(Pass.FORWARD, (2, 9, 9, 8), 8, same, groups=2))
+    assert not cuda_patches.accepts(problem_of(Pass.FORWARD, large, 8, same))
+    assert cuda_patches.accepts(problem_of(Pass.FORWARD, large, 8, pointwise))
+
+
+def test_a_card_before_sm_80_keeps_full_precision(gpu_xp, monkeypatch):
+    monkeypatch.setattr(conv, "has_tensor_cores", lambda array: False)
+    x = gpu_xp.full((1, 3, 3, 4), 1 + 2**-20, "float32")
+    w, y = gpu_xp.ones((1, 2, 4, 4), "float32"), gpu_xp.empty((1, 3, 2, 4), "float32")
+    conv.conv2d(x, w, y, window=Window((1, 2), (1, 1), NO_PADDING), groups=1, precision="bfloat16")
+    assert (y.get() == 8 + 2**-17).all()
