@@ -67,7 +67,6 @@ __device__ __forceinline__ void multiply(const Job<Pass>& job, const Store& stor
   const ReaderB reader_b(accumulator.first_column);
   typename ReaderA::Fragments a[2];
   typename ReaderB::Fragments b[2];
-  __syncthreads();
 
   long long uncopied = product.end - product.begin;
   const auto copy_into = [&](int stage) {
@@ -83,13 +82,17 @@ __device__ __forceinline__ void multiply(const Job<Pass>& job, const Store& stor
   };
 
 #pragma unroll 1
-  for (int i = 0; i < STAGES - 1; ++i) copy_into(i * STAGE_BYTES);
+  for (int i = 0; i < STAGES - 1; ++i) {
+    __syncthreads();
+    copy_into(i * STAGE_BYTES);
+  }
   pb::wait_for_copies<STAGES - 2>();
   __syncthreads();
   int current = 0, spent = (STAGES - 1) * STAGE_BYTES;
   load_from(current, 0);
 #pragma unroll 1
   while (uncopied > -(STAGES - 1) * TILE_K) {
+    copy_into(spent);  // now, while its addresses can have the registers of the next fragments
 #pragma unroll
     for (int step = 0; step < STEPS; ++step) {
       if (step == STEPS - 1) {  // every warp has read all of this stage, and the next has arrived
@@ -102,7 +105,6 @@ __device__ __forceinline__ void multiply(const Job<Pass>& job, const Store& stor
       ReaderA::round(a[step % 2]);
       ReaderB::round(b[step % 2]);
       accumulator.add_product(a[step % 2], b[step % 2]);
-      if (step == 0) copy_into(spent);
     }
   }
   pb::wait_for_copies<0>();

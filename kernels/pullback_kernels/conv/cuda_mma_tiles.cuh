@@ -26,75 +26,128 @@ struct Swizzle {
   }
 };
 
-// The places on a tile's side. Those past the factor's end lie outside every image.
-template <class Side, int SIDE>
-struct SidePlaces;
+// The places of a tile's ROWS rows, counted from a thread's first. With MOVING, `advance` goes on
+// to the next tile's.
+template <class Index, int ROWS, bool MOVING>
+struct RowPlaces;
 
-constexpr int OUTSIDE = -(1 << 30);
+template <int ROWS, bool MOVING>
+struct RowPlaces<Line, ROWS, MOVING> {
+  const long long stride;
+  long long start;
 
-template <int SIDE>
-struct SidePlaces<Line, SIDE> {
-  long long first, stride;
-  int count;
+  __device__ RowPlaces(const Line& line, long long first, int row)
+      : stride(line.stride), start(line.seek(first + row)) {}
+  __device__ Place operator[](int ahead) const { return {start + ahead * stride, 0, 0}; }
+  __device__ void advance() { start += ROWS * stride; }
+};
 
-  __device__ SidePlaces(const Line& side, long long first, long long end)
-      : first(first), stride(side.stride), count(pb::least(end - first, SIDE)) {}
-  __device__ Place operator[](int i) const {
-    return {(first + i) * stride, i < count ? 0 : OUTSIDE, 0};
+// These take long to find and many registers to keep, so a thread finds one for all the others.
+// A barrier must come between making or advancing them and reading them.
+template <int ROWS, bool MOVING>
+struct RowPlaces<Box, ROWS, MOVING> {
+  static_assert(ROWS <= THREADS, "a thread finds one place");
+  const Box& box;
+  const Box::Cursor step;
+  Box::Cursor at;
+  const int row;
+  int half = 0;  // of the table, since slower warps still read the last tile's places
+
+  __device__ RowPlaces(const Box& box, long long first, int row)
+      : box(box), step(box.seek(ROWS)), at(box.seek(first + threadIdx.x)), row(row) {
+    publish();
+  }
+  __device__ Place operator[](int ahead) const {
+    return pb::load<1>(table() + half + row + ahead)[0];
+  }
+  __device__ void advance() {
+    box.advance(at, step);
+    half ^= ROWS;
+    publish();
+  }
+
+ private:
+  static __device__ Place* table() {
+    __shared__ __align__(16) Place places[MOVING ? 2 * ROWS : ROWS];
+    return places;
+  }
+  __device__ void publish() const {
+    if (threadIdx.x < ROWS) table()[half + threadIdx.x] = box.place(at);
   }
 };
 
-// These take divisions to find and too many registers to keep. They are ready after a barrier.
-template <int SIDE>
-struct SidePlaces<Box, SIDE> {
-  const Place* places;
-
-  __device__ SidePlaces(const Box& side, long long first, long long end) {
-    __shared__ __align__(16) Place table[SIDE];
-#pragma unroll 1
-    for (int i = threadIdx.x; i < SIDE; i += THREADS) {
-      table[i] = first + i < end ? side.place(side.seek(first + i)) : Place{0, OUTSIDE, 0};
-    }
-    places = table;
-  }
-  __device__ Place operator[](int i) const { return places[i]; }
-};
-
-// Copies one tile after another. A thread keeps to one chunk of every RUN-th row, and neighbouring
-// threads follow the row, so a warp asks for whole lines of the cache.
-template <class F, int SIDE>
-struct Copier {
-  using Layout = Swizzle<F::DEEP, SIDE>;
+// A thread's part in filling a tile: one chunk of every RUN-th row. Neighbouring threads follow the
+// row, so a warp asks for whole lines of the cache.
+template <class Layout>
+struct Chunks {
   static constexpr int RUN = THREADS / Layout::CHUNKS;
   static constexpr int COPIES = Layout::BYTES / CHUNK_BYTES / THREADS;
   static_assert(RUN % Layout::PERIOD == 0, "all of a thread's rows are twisted alike");
 
+  const int row = threadIdx.x / Layout::CHUNKS, along = threadIdx.x % Layout::CHUNKS * CHUNK;
+
+  // Zeros take the place of what lies past `rows` x `length`, or outside the image.
+  template <class F, class Rows>
+  __device__ void copy(unsigned char* tile, const F& factor, const Rows& places, Place own,
+                       int rows, int length) const {
+    const int wanted = along < length ? rows - row : 0;
+    // All addresses first, or each copy would wait for its place to come from shared memory.
+    const Element* from[COPIES];
+    bool inside[COPIES];
+#pragma unroll
+    for (int i = 0; i < COPIES; ++i) {
+      const Place place = places[i * RUN];
+      from[i] = factor.data + own.offset + place.offset;
+      inside[i] = (i * RUN < wanted) & factor.holds(own, place);
+    }
+    unsigned char* const to = tile + Layout::offset(row, along / CHUNK);
+#pragma unroll
+    for (int i = 0; i < COPIES; ++i) {
+      pb::copy_async<CHUNK_BYTES>(to + i * RUN * Layout::ROW_BYTES, from[i], inside[i]);
+    }
+  }
+};
+
+// Copies one tile after another, each `depth` deep. A barrier must come before each `start`.
+template <class F, int SIDE, bool DEEP = F::DEEP>
+struct Copier {
   const F& factor;
-  const int row, along, offset;
-  const SidePlaces<decltype(F::side), SIDE> sides;
+  const Chunks<Swizzle<DEEP, SIDE>> chunks = {};
+  const RowPlaces<decltype(F::side), SIDE, false> places;
+  const int count;
   const typename F::DepthCursor step;
   typename F::DepthCursor at;
 
   __device__ Copier(const F& factor, long long first, long long end, long long begin)
       : factor(factor),
-        row(threadIdx.x / Layout::CHUNKS),
-        along(threadIdx.x % Layout::CHUNKS * CHUNK),
-        offset(Layout::offset(row, along / CHUNK)),
-        sides(factor.side, first, end),
-        step(factor.depth.seek(F::DEEP ? TILE_K : RUN)),
-        at(factor.depth.seek(begin + (F::DEEP ? along : row))) {}
+        places(factor.side, first, chunks.row),
+        count(pb::least(end - first, SIDE)),
+        step(factor.depth.seek(TILE_K)),
+        at(factor.depth.seek(begin + chunks.along)) {}
 
-  // Starts the copies. The tile is `depth` deep, and zeros follow that.
   __device__ void start(unsigned char* tile, int depth) {
-    const Place kept = F::DEEP ? factor.depth.place(at) : sides[along];
-#pragma unroll
-    for (int i = 0; i < COPIES; ++i) {
-      const Place moving = F::DEEP ? sides[row + i * RUN] : factor.depth.place(at);
-      const bool inside = (F::DEEP ? along : row + i * RUN) < depth && factor.holds(kept, moving);
-      pb::copy_async<CHUNK_BYTES>(tile + offset + i * RUN * Layout::ROW_BYTES,
-                                  factor.data + (kept.offset + moving.offset), inside);
-      if (!F::DEEP || i == COPIES - 1) factor.depth.advance(at, step);
-    }
+    chunks.copy(tile, factor, places, factor.depth.place(at), count, depth);
+    factor.depth.advance(at, step);
+  }
+};
+
+template <class F, int SIDE>
+struct Copier<F, SIDE, false> {
+  const F& factor;
+  const Chunks<Swizzle<false, SIDE>> chunks = {};
+  RowPlaces<decltype(F::depth), TILE_K, true> places;
+  const int count;
+  const Place own;
+
+  __device__ Copier(const F& factor, long long first, long long end, long long begin)
+      : factor(factor),
+        places(factor.depth, begin, chunks.row),
+        count(pb::least(end - first, SIDE)),
+        own(factor.side.place(factor.side.seek(first + chunks.along))) {}
+
+  __device__ void start(unsigned char* tile, int depth) {
+    chunks.copy(tile, factor, places, own, depth, count);
+    places.advance();
   }
 };
 

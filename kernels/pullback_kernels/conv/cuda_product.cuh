@@ -86,7 +86,7 @@ struct Factor {
   unsigned height = 1, width = 1;
 
   __device__ bool holds(Place a, Place b) const {
-    return unsigned(a.y + b.y) < height && unsigned(a.x + b.x) < width;
+    return (unsigned(a.y + b.y) < height) & (unsigned(a.x + b.x) < width);
   }
 
   template <int N>
