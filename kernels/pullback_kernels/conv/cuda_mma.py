@@ -3,7 +3,7 @@
 import functools
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +26,11 @@ MIN_SLICE_TILES = 8  # a shallower slice would spend its time filling the stages
 COPY_COST = 48  # of a value from the L2 cache: 2,048 multiply-adds and some 43 values a cycle
 WRITE_COST = 512  # of a sum, in float32 and through main memory
 
-_STORED = {"tf32": np.dtype("f4"), "bfloat16": np.dtype("u2"), "float16": np.dtype("u2")}
+_STORED: dict[str, np.dtype[Any]] = {
+    "tf32": np.dtype("f4"),
+    "bfloat16": np.dtype("u2"),
+    "float16": np.dtype("u2"),
+}
 
 
 class Tile(NamedTuple):
@@ -131,7 +135,7 @@ def _narrowed(factor: Array, problem: Problem, *, is_filter: bool) -> Array:
     """In the stored format, with whole chunks of channels. A filter has channels on two axes."""
     stored, groups = _STORED[problem.precision], problem.groups
     chunk = PACK_BYTES // stored.itemsize
-    *outer, rows, channels = *factor.shape[:3], factor.shape[3] // groups
+    outer, rows, channels = factor.shape[:2], factor.shape[2], factor.shape[3] // groups
     padded_rows = ceil_div(rows, chunk) * chunk if is_filter else rows
     dense = rows == padded_rows and channels % chunk == 0 and is_aligned(factor)
     if dense and stored == factor.dtype:
