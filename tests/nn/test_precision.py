@@ -73,15 +73,27 @@ def test_derivatives_keep_the_precision_of_their_op(case, transform, inside, out
     assert seen == {inside}
 
 
+@pytest.mark.parametrize(("inside", "outside"), [("bfloat16", "full"), ("full", "tf32")])
 @pytest.mark.parametrize("transform", TRANSFORMS)
-def test_a_full_lstm_is_differentiated_in_full(transform):
+def test_an_lstm_keeps_its_precision(transform, inside, outside):
     def f(x, w):
         return nn.lstm(x, w, w, [0.0] * 8)[0]
 
     x, w = (pb.asarray(normal(*shape), device="cuda-sim") for shape in [(2, 3, 2), (2, 8)])
-    with precisions_seen((*PRODUCTS, "lstm", "lstm_bp")) as seen, pb.precision("tf32"):
-        TRANSFORMS[transform](at("full", f), x, w)
-    assert seen == {"full"}
+    with precisions_seen((*PRODUCTS, "lstm", "lstm_bp")) as seen, pb.precision(outside):
+        TRANSFORMS[transform](at(inside, f), x, w)
+    assert seen == {inside}
+
+
+def test_the_recurrence_rounds_its_weights():
+    def f(h, wh):
+        x, wi = pb.zeros((1, 3, 1)), pb.zeros((1, 8))
+        return nn.lstm(x, wi, wh, wi[0], (h, pb.ones((3, 2))))[0]
+
+    h, wh = normal(3, 2), normal(2, 8)
+    with pb.device("cuda-sim"), pb.precision("bfloat16"):
+        given, narrow = (pb.value_and_grad(f)(h, w) for w in (wh, rounded(wh, "bfloat16")))
+    assert [y.tolist() for y in given] == [y.tolist() for y in narrow]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

@@ -24,6 +24,7 @@ from pullback.ops.arithmetic import where
 from pullback.ops.creation import filled_view
 from pullback.ops.exponential import tanh
 from pullback.ops.matmul import matmul_op, product_with_bias
+from pullback.ops.precision import precision_params
 from pullback.ops.registry import at_least, builtin, tuned
 from pullback.ops.shape import concat, moveaxis, reshape, stack
 from pullback_kernels.lstm import reference
@@ -286,7 +287,7 @@ def lstm(
     if mask:  # or a NaN in the padding would reach the gradient of `wi`, as 0 * NaN
         x = where(mask[0][..., None], x, 0)
     z = product_with_bias("lstm", x, wi, b)
-    hiddens, cells, _ = lstm_op(z, wh, h, c, *mask, reverse=bool(reverse))
+    hiddens, cells, _ = lstm_op(z, wh, h, c, *mask, reverse=bool(reverse), **precision_params(z))
     last = 0 if reverse else -1
     outputs = where(mask[0][..., None], hiddens, 0) if mask else hiddens
     return outputs, (hiddens[last], cells[last])

@@ -13,17 +13,26 @@ FORWARD = CudaKernel(SOURCE, "lstm_cell", THREADS=THREADS)
 BACKWARD = CudaKernel(SOURCE, "lstm_cell_bp", THREADS=THREADS)
 
 
-def lstm(z: Array, wh: Array, h: Array, c: Array, *rest: Array, reverse: bool) -> None:
+def lstm(
+    z: Array, wh: Array, h: Array, c: Array, *rest: Array, reverse: bool, precision: str = "full"
+) -> None:
     *mask, hiddens, cells, gates = rest
     cell = FORWARD[ceil_div(h.size, THREADS), THREADS]
     for t in order(len(z), reverse):
         new_h, new_c, now = hiddens[t], cells[t], gates[t]
-        matmul(h, wh, now)
+        matmul(h, wh, now, precision=precision)
         cell(z[t], h, c, mask[0][t] if mask else None, new_h, new_c, now, h.size, h.shape[1])
         h, c = new_h, new_c
 
 
-def lstm_bp(dhiddens: Array, dcells: Array, dgates: Array, *rest: Array, reverse: bool) -> None:
+def lstm_bp(
+    dhiddens: Array,
+    dcells: Array,
+    dgates: Array,
+    *rest: Array,
+    reverse: bool,
+    precision: str = "full",
+) -> None:
     *saved, dz, dh0, dc0 = rest
     xp = namespace(dz)
     wh, cells, gates, c0, *mask = map(xp.ascontiguousarray, saved)
@@ -39,7 +48,7 @@ def lstm_bp(dhiddens: Array, dcells: Array, dgates: Array, *rest: Array, reverse
             *(cells[t], gates[t], mask[0][t] if mask else None),
             *(dz[t], dh0, dc0, c0.size, c0.shape[1]),
         )
-        matmul(dz[t], transposed, product)
+        matmul(dz[t], transposed, product, precision=precision)
     dh0 += product
 
 

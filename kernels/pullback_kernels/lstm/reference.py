@@ -24,7 +24,14 @@ def lstm_mask(lengths: Array, *, steps: int) -> Array:
 
 
 def lstm(
-    z: Array, wh: Array, h: Array, c: Array, active: Array | None = None, *, reverse: bool
+    z: Array,
+    wh: Array,
+    h: Array,
+    c: Array,
+    active: Array | None = None,
+    *,
+    reverse: bool,
+    precision: str = "full",
 ) -> tuple[Array, Array, Array]:
     xp = namespace(z)
     hiddens, cells = (xp.zeros((len(z), *h.shape), z.dtype) for _ in range(2))
@@ -51,6 +58,7 @@ def lstm_bp(
     active: Array | None = None,
     *,
     reverse: bool,
+    precision: str = "full",
 ) -> tuple[Array, Array, Array]:
     """The gradients of `z` and of the initial state."""
     xp = namespace(gates)
