@@ -6,13 +6,16 @@ import functools
 from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
+from pullback.autodiff.fused_backward import FusedBackward
 from pullback.core import convert, tree
 from pullback.core.dtypes import is_inexact
 from pullback.core.interpreter import (
+    NO_PARAMS,
     Interpreter,
     Params,
     Rule,
     dropped_gradient,
+    top,
 )
 from pullback.core.op import Op
 from pullback.core.sparse import SparseRows
@@ -21,15 +24,18 @@ from pullback.core.variable import Variable
 from pullback.errors import DerivativeError, DtypeError, ShapeError
 from pullback.ops.arithmetic import add
 from pullback.ops.creation import filled_view, zeros
+from pullback.ops.elementwise import Elementwise
+from pullback.ops.registry import BUILTIN
 from pullback.ops.shape import concat
 
 # No tensor that a tape follows has this id.
 UNFOLLOWED = 0
+_ADD = BUILTIN["add"]
 
 
 # One op as it ran: the op, the ids of its inputs, the id of its output or a tuple of several, its
 # inputs, its output, and its params. What its backward does not need is only a Spec.
-Entry = tuple[Op | Rule, list[int], Any, list[Any], Any, Params]
+Entry = tuple[Op | Rule | FusedBackward, list[int], Any, list[Any], Any, Params]
 
 
 class Recorder(Interpreter):
@@ -51,24 +57,24 @@ class Recorder(Interpreter):
             recipe = op._recipes[pattern] = _recipe(op, [x._id in followed for x in inputs])
         if recipe is None or self.paused:
             return self.below.apply(op, inputs, params)
-        if op.backward is None and op.composition is not None:
+        rule, wanted, kept, keeps_output = recipe
+        if rule is None:
             return self.expand(op, inputs, params)
 
         result = self.below.apply(op, inputs, params)
         if type(result) is not tuple and not result._spec.inexact:
             return result
-        wanted, kept, keeps_output = recipe
         ids, saved = [], []
-        for i, x in enumerate(inputs):
-            ids.append(x._id if wanted[i] else UNFOLLOWED)
-            saved.append(x._alias() if kept[i] else x._spec)
+        for x, wants, keeps in zip(inputs, wanted, kept):  # noqa: B905
+            ids.append(x._id if wants else UNFOLLOWED)
+            saved.append(x._alias() if keeps else x._spec)
         if type(result) is tuple:
             out = tuple([y._alias() if keeps_output else y._spec for y in result])
-            self.entries.append((op, ids, self._follow(result), saved, out, params))
+            self.entries.append((rule, ids, self._follow(result), saved, out, params))
         else:
             followed.add(result._id)
             one = result._alias() if keeps_output else result._spec
-            self.entries.append((op, ids, result._id, saved, one, params))
+            self.entries.append((rule, ids, result._id, saved, one, params))
         return result
 
     def attach(
@@ -118,30 +124,49 @@ class Recorder(Interpreter):
         while path:
             # Each entry is dropped as it is used, and its saved tensors with it.
             op, input_ids, output_id, inputs, out, params = path.pop()
-            dy = _or_zeros(map(take, output_id), out) if type(out) is tuple else take(output_id)
+            dy: Any
+            if type(out) is tuple:
+                dy = _or_zeros(map(take, output_id), out)
+            elif type(dy := gradients.get(output_id)) is Tensor and output_id not in sources:
+                del gradients[output_id]
+            else:
+                dy = take(output_id)
             if dy is None:
                 continue
-            wanted = list(map(needed.__contains__, input_ids))
-            for i, found in enumerate(op._pull(dy, inputs, out, params, wanted)):
+            wanted = [*map(needed.__contains__, input_ids)]
+            for id_, found in zip(input_ids, op._pull(dy, inputs, out, params, wanted)):  # noqa: B905
                 if found is not None:
-                    id_ = input_ids[i]
                     gradients[id_] = _sum(gradients[id_], found) if id_ in gradients else found
         return gradients
 
 
 def _sum(a: Tensor, b: Tensor) -> Tensor:
+    if type(a) is Tensor and type(b) is Tensor and a._spec is b._spec:
+        return top().apply(_ADD, (a, b), NO_PARAMS)
     if type(a) is SparseRows and type(b) is SparseRows and a.parts and b.parts:
         rows, values = map(concat, zip(a.parts, b.parts, strict=True))
         return SparseRows(rows, values, a._spec)
     return add(a, b)
 
 
-def _recipe(op: Op, followed: list[bool]) -> tuple[list[bool], list[bool], bool] | None:
-    """Which inputs may want a gradient, which to save, and whether to save the output."""
+def _recipe(op: Op, followed: list[bool]) -> tuple[Any, list[bool], list[bool], bool] | None:
+    """What gives the gradients, or None if the composition does; which inputs may want one; which
+    to save; and whether to save the output."""
     wanted = [follows and i not in op.constant for i, follows in enumerate(followed)]
+    if not any(wanted):
+        return None
+    if op._fuses_backward:
+        assert isinstance(op, Elementwise)
+        return _fused_backward(op), wanted, [True] * len(wanted), False
     keeps, keeps_output = op._saved(wanted)
     kept = [keeps is None or i in keeps for i in range(len(wanted))]
-    return (wanted, kept, keeps_output) if any(wanted) else None
+    composed = op.backward is None and op.composition is not None
+    return None if composed else op, wanted, kept, keeps_output
+
+
+def _fused_backward(op: Elementwise) -> FusedBackward:
+    known = (recipe[0] for recipe in [*op._recipes.values()] if recipe)
+    return next(known, None) or FusedBackward(op, Recorder)
 
 
 def _or_zeros(found: Iterable[Tensor | None], outputs: Sequence[Any]) -> tuple[Any, ...] | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import reprlib
 from collections.abc import Sequence
 from typing import Any
@@ -39,6 +40,8 @@ def asarray(
     name: str = "asarray",
 ) -> Tensor:
     """Host data follows the device of `beside`, and Python numbers its dtype if that is a float."""
+    if type(obj) is Tensor and dtype is None and device is None:
+        return obj
     wanted = None if dtype is None else dtypes.as_dtype(dtype)
     target = None if device is None else devices.find(device)
     if type(obj) is WeakFloat:
@@ -75,6 +78,9 @@ def index(name: str, obj: Any, beside: Tensor) -> Tensor:
 
 def with_indices(name: str, values: Any, indices: Any) -> tuple[Tensor, Tensor]:
     """Floats and indices into them, on one device. Integer indices become int64."""
+    both_tensors = type(values) is Tensor and type(indices) is Tensor
+    if both_tensors and values._spec.inexact and indices._spec.dtype is dtypes.int64:
+        return values, indices
     placed = isinstance(indices, Operand) and not isinstance(values, Operand)
     (x,) = promoted(
         name, asarray(values, beside=indices if placed else None, name=name), inexact=True
@@ -92,11 +98,12 @@ def number(value: Any, dtype: Dtype) -> Tensor:
     """A number that stays on the host, which an elementwise kernel takes by value."""
     if value:
         return _cached_number(value, dtype)
-    return Tensor(dtype.type(value), Spec.of((), dtype), None, 0)  # the cache cannot tell -0 from 0
+    return _cached_number(value, dtype, math.copysign(1, value.real), math.copysign(1, value.imag))
 
 
 @functools.lru_cache(maxsize=1024)
-def _cached_number(value: Any, dtype: Dtype) -> Tensor:
+def _cached_number(value: Any, dtype: Dtype, *signs: float) -> Tensor:
+    """The `signs` tell -0 from 0."""
     with np.errstate(over="ignore"):
         return Tensor(dtype.type(value), Spec.of((), dtype), None, 0)
 
@@ -122,12 +129,18 @@ def promoted(name: str, *args: Any, inexact: bool = False, numbers: bool = False
 
     With `numbers`, scalars stay on the host, unless there is nothing else.
     """
-    dtype = args[0]._spec.dtype if args and type(args[0]) is Tensor else None
+    dtype, all_tensors = None, True
     for arg in args:
-        if type(arg) is not Tensor or arg._spec.dtype is not dtype or inexact > arg._spec.inexact:
+        if type(arg) is not Tensor:
+            if type(arg) is WeakFloat or not isinstance(arg, Operand):
+                break
+            all_tensors = False
+        spec = arg._spec
+        if inexact > spec.inexact or (dtype is not None and spec.dtype is not dtype):
             break
+        dtype = spec.dtype
     else:
-        return list(args)
+        return list(args) if all_tensors else [arg._tensor() for arg in args]
     kinds = [_WEAK_KINDS.get(type(arg)) or _scalar_kind(arg) for arg in args]
     tensors = operands(name, *[arg for arg, kind in zip(args, kinds, strict=True) if not kind])
     if not tensors:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
 
 _quiet, _settings, _blank = _QUIET.copy, settings.current, object.__new__
+_DATA, _SIGNATURE = operator.attrgetter("_data"), operator.attrgetter("_spec", "_device")
 
 
 @dataclasses.dataclass(slots=True)
@@ -89,7 +91,7 @@ class Eager(Interpreter):
             (a,) = inputs
             key = now.kernels, a._spec, a._device
         else:
-            key = _key(now.kernels, inputs)
+            key = now.kernels, *map(_SIGNATURE, inputs)
         if params:
             key += (params,) if type(params) is SharedParams else tuple(params.items())
         try:
@@ -105,7 +107,7 @@ class Eager(Interpreter):
         elif count == 1:
             data = _quiet().run(bare, a._data) if plan.warns else bare(a._data)
         else:
-            data = _quiet().run(bare, *[x._data for x in inputs])
+            data = _quiet().run(bare, *map(_DATA, inputs))
         if not plan.exact:
             given, data = data, op._conform(data, plan.outputs, CPU)
             plan.exact = op._trusted and data is given
@@ -128,7 +130,7 @@ class Eager(Interpreter):
             return self.expand(op, inputs, params)
         if observers:
             return _observed(observers, Call(op, inputs, params, plan))
-        return _tensors(plan.run(*[x._data for x in inputs], **params), plan)
+        return _tensors(plan.run(*map(_DATA, inputs), **params), plan)
 
     def attach(
         self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
@@ -148,23 +150,28 @@ class Eager(Interpreter):
     def update(
         self, targets: Sequence[Variable], op: Op, inputs: Sequence[Tensor | Variable]
     ) -> None:
-        device, now = targets[0].device, _settings()
-        reusable = [device.is_sole_owner(target._value) for target in targets]
+        device, now = targets[0]._value._device, _settings()
+        assert device is not None
         tensors = [x._value if isinstance(x, Variable) else x for x in inputs]
         plan = plan_for(op, tensors, NO_PARAMS, now.kernels)
         if plan.fill is None or now.observers:
-            outputs = [t._data for t in as_tuple(self.apply(op, tensors, NO_PARAMS))]
+            results = self.apply(op, tensors, NO_PARAMS)
+            for target, result in zip(targets, as_tuple(results), strict=True):
+                target._value = result
+            return
+        outputs = [
+            x._value._data if device.is_sole_owner(x._value) else device.empty(x.shape, x.dtype)
+            for x in targets
+        ]
+        if plan.quick is None:
+            plan.fill([*map(_DATA, tensors)], outputs, NO_PARAMS)
         else:
-            outputs = [
-                target._value._data if free else device.empty(target.shape, target.dtype)
-                for target, free in zip(targets, reusable, strict=True)
-            ]
-            if plan.quick is None:
-                plan.fill([x._data for x in tensors], outputs, NO_PARAMS)
-            else:
-                plan.quick((*[x._data for x in tensors], *outputs))
+            plan.quick((*map(_DATA, tensors), *outputs))
         for target, data in zip(targets, outputs, strict=True):
-            target._value = Tensor(data, target._spec, device, new_id())
+            if data is target._value._data:
+                target._value._id = new_id()
+            else:
+                target._value = target._value._holding(data)
 
     def read_setting(self, setting: Setting[Any], owner: Any) -> Any:
         return setting.stored(owner)
@@ -185,7 +192,7 @@ BOTTOM.__class__ = Eager
 
 
 def plan_for(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> Plan:
-    key = _key(which, inputs) + tuple(params.items())
+    key = which, *map(_SIGNATURE, inputs), *params.items()
     return op._plans.get(key) or _remember(op, key, make_plan(op, inputs, params, which))
 
 
@@ -303,10 +310,6 @@ def _add_shortcut(plan: Plan, launch: Launcher, strided: bool) -> None:
         plan.bare = one
     else:
         plan.run = several
-
-
-def _key(which: str, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
-    return which, *[part for x in inputs for part in (x._spec, x._device)]
 
 
 def _remember(op: Op, key: tuple[Any, ...], plan: Plan) -> Plan:

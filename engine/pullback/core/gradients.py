@@ -22,7 +22,7 @@ def checked_gradients(
     gradients: list[Tensor | None] = [None] * len(inputs)
     for i, like in enumerate(inputs):
         if wanted[i]:
-            gradient, spec = results[i], like._spec if isinstance(like, Tensor) else like
+            gradient, spec = results[i], like if isinstance(like, Spec) else like._spec
             fits = isinstance(gradient, Tensor) and gradient._spec is spec
             gradients[i] = gradient if fits else _converted(name, i, gradient, spec, dy)
     return gradients

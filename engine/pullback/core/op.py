@@ -68,6 +68,8 @@ class Op:
     _trusted = False
     # Whether it raises on bad values, such as labels, and so must run even if nothing uses it.
     _checks_values = False
+    # Whether a tape derives one kernel for its gradients, instead of following its composition.
+    _fuses_backward = False
     # Whether its reference does no arithmetic, and so cannot warn of an overflow.
     _only_moves = False
     # From specs and params to a quicker reference for just those on NumPy arrays, or to None.
@@ -204,8 +206,8 @@ class Op:
             results = call_rule(self.backward, dy, inputs, out, params, wanted)
         else:
             results = [None] * len(inputs)
-            for i, rule in enumerate(self.backward[: len(inputs)]):
-                if rule and wanted[i]:
+            for i, (rule, needed) in enumerate(zip(self.backward, wanted)):  # noqa: B905
+                if rule and needed:
                     results[i] = call_rule(rule, dy, inputs, out, params, wanted)
         return checked_gradients(self.name, results, inputs, dy, wanted)
 

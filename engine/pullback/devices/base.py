@@ -99,16 +99,13 @@ class Device(str, ABC):
 
     def is_sole_owner(self, holder: Any) -> bool:
         """Whether nothing but `holder._data` can see that array's memory."""
-        if _references(holder, "_data") != _ONE_REFERENCE or not holder._data.flags.c_contiguous:
+        if sys.getrefcount(holder._data) != ONE_REFERENCE or not holder._data.flags.c_contiguous:
             return False
         if type(holder._data.base) is not type(holder._data):
             return self.owns(holder._data)
-        return _references(holder._data, "base") == _ONE_REFERENCE and self.owns(holder._data.base)
-
-
-def _references(holder: Any, attribute: str) -> int:
-    return sys.getrefcount(getattr(holder, attribute))
+        return sys.getrefcount(holder._data.base) == ONE_REFERENCE and self.owns(holder._data.base)
 
 
 # Measured, because versions of Python differ in the references that a call adds.
-_ONE_REFERENCE = _references(np.empty(2)[1:], "base")
+_VIEW = np.empty(2)[1:]
+ONE_REFERENCE = sys.getrefcount(_VIEW.base)

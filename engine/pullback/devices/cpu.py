@@ -1,5 +1,6 @@
 """The host."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback.devices.base import Array, Device
+from pullback.devices.base import ONE_REFERENCE, Array, Device
 from pullback_kernels.runtime.cpu import host, memory
 
 
@@ -56,6 +57,13 @@ class Cpu(Device):
 
     def owns(self, root: Array) -> bool:
         return bool(root.flags.writeable and (root.flags.owndata or memory.is_pooled(root)))
+
+    def is_sole_owner(self, holder: Any) -> bool:
+        if sys.getrefcount(holder._data) != ONE_REFERENCE:
+            return False
+        if memory.is_pooled(holder._data) or holder._data.flags.owndata:
+            return holder._data.flags.carray
+        return super().is_sole_owner(holder)
 
     def can_run_kernels(self) -> bool:
         return host.can_compile()

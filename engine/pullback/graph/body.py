@@ -94,7 +94,7 @@ def last_uses(nodes: Sequence[Node], outputs: Iterable[Value]) -> dict[Value, in
 
 def _reapply(node: Node, args: list[Tensor], known: dict[Value, Tensor]) -> Sequence[Tensor]:
     if isinstance(node.op, Op):
-        if node.replaces:
+        if node.replaces and not node.params:
             return top().apply_over(node.op, args, [known[value] for value in node.replaces])
         return as_tuple(top().apply(node.op, args, node.params))
     rule, count = node.op, len(node.outputs)

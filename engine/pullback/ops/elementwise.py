@@ -182,6 +182,7 @@ class _Slope:
         offered = [*op._names, "out"]
         self._asked = list(inspect.signature(slope).parameters) if callable(slope) else []
         self._is_product = "dy" in self._asked and "dy" not in offered
+        self._is_factor = callable(slope) and not self._is_product
         names = [name for name in self._asked if not (self._is_product and name == "dy")]
         if set(names) <= set(offered):
             self.needs = [offered.index(name) for name in names]
@@ -192,14 +193,14 @@ class _Slope:
         self._names = names
 
     def product(self, dy: Tensor, inputs: Sequence[Any], out: Any) -> Any:
-        slope, args = self._slope, [dy]
+        slope, args, offered = self._slope, [dy], (*inputs, out)
         for position in self.needs:
-            args.append(inputs[position] if position < len(inputs) else out)
+            args.append(offered[position])
+        if self._is_factor:
+            return top().apply(self._fused, args, NO_PARAMS)
         if not callable(slope):
             return dy if slope == 1 else dy * slope
-        if self._is_product:
-            return slope(**dict(zip(("dy", *self._names), map(Tensor._alias, args), strict=True)))
-        return top().apply(self._fused, args, NO_PARAMS)
+        return slope(**dict(zip(("dy", *self._names), map(Tensor._alias, args), strict=True)))
 
     @functools.cached_property
     def _fused(self) -> Op:
@@ -210,7 +211,7 @@ class _Slope:
 
         suffix = f"_bp{self._position}" if len(self._op._slopes) > 1 else "_bp"
         op = Elementwise(self._op.name + suffix, formula)
-        op._is_chain_rule = True
+        op._is_chain_rule = op._fuses_backward = True
         return op
 
 

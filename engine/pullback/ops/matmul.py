@@ -40,7 +40,7 @@ def _mismatch(a: Spec | Tensor, b: Spec | Tensor) -> str:
 
 
 def _adjoint(x: Tensor) -> Tensor:
-    return matrix_transpose(conj(x))
+    return matrix_transpose(conj(x) if x._spec.dtype.kind == "c" else x)
 
 
 def _batch(mapped: batching.Mapped, a: Tensor, b: Tensor, *bias: Tensor, **p: Any) -> Tensor:
@@ -50,6 +50,11 @@ def _batch(mapped: batching.Mapped, a: Tensor, b: Tensor, *bias: Tensor, **p: An
     terms = matmul_op(left, right, **p), *bias
     product, offset = batching.aligned((any(mapped[:2]), True), terms)
     return product + offset
+
+
+def _on_host(a: Spec, b: Spec, *bias: Spec) -> Any:
+    """For plain matrices, `dot` takes half the time of `matmul`."""
+    return np.ndarray.dot if a.ndim == 2 == b.ndim and a.dtype.char in "fd" and not bias else None
 
 
 def _samples(rng: Any) -> list[Sample]:
@@ -89,17 +94,18 @@ matmul_op: Op = builtin(
         jvp=rules.bilinear(lambda: matmul_op),
         batch=_batch,
         samples=_samples,
-    )
+    ),
+    on_host=_on_host,
 )
 
 
 def product_with_bias(name: str, x1: Any, x2: Any, *bias: Any) -> Tensor:
-    a, b, *offsets = convert.promoted(name, x1, x2, *bias)
+    a, b, *offsets = tensors = convert.promoted(name, x1, x2, *bias)
+    if a._spec.ndim == 2 == b._spec.ndim and a._spec.shape[1] == b._spec.shape[0]:
+        return top().apply(matmul_op, tensors, precision_params(a, b))
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ShapeError(f"{name}: {_mismatch(a, b)}")
     params = precision_params(a, b)
-    if a.ndim == 2 == b.ndim:
-        return matmul_op(a, b, *offsets, **params)
     right = b if b.ndim > 1 else expand_dims(b, 1)
     columns = b.shape[-1:] if b.ndim > 1 else ()
     if right.ndim == 2:

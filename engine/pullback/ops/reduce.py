@@ -95,6 +95,11 @@ def _tuned(name: str) -> dict[str, Any]:
     }
 
 
+def _sum_backward(dy: Tensor, x: Spec, *, axes: Shape, keepdims: bool) -> Tensor:
+    leading = keepdims or not axes or axes[-1] == len(axes) - 1
+    return broadcast_to(dy if leading else with_axes_kept(dy, x, axes), x.shape)
+
+
 def _extremum_backward(dy: Tensor, x: Tensor, *, out: Tensor, axes: Shape, **_: Any) -> Tensor:
     winners = ((x == with_axes_kept(out, x, axes)) | isnan(x)).astype(x.dtype)
     share = with_axes_kept(dy, x, axes) / sum(winners, axes, keepdims=True)
@@ -104,7 +109,7 @@ def _extremum_backward(dy: Tensor, x: Tensor, *, out: Tensor, axes: Shape, **_: 
 sum_op = reduction(
     "sum",
     "iufc",
-    backward=lambda dy, x, *, axes, keepdims: broadcast_to(with_axes_kept(dy, x, axes), x.shape),
+    backward=_sum_backward,
     keeps=(),
     linear=True,
     on_host=lambda x, **params: reference.short_sum(x.shape, x.dtype, **params),
@@ -133,6 +138,8 @@ def sum(x: Any, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = Fal
 def mean(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """The mean over these axes, by default all."""
     (x,) = convert.promoted("mean", x, inexact=True)
+    if axis is None and x._spec.dtype.itemsize >= 4:
+        return sum(x, keepdims=keepdims) / x._spec.size
     axes = as_axes("mean", axis, x.ndim)
     wide = dtypes.promote(x.dtype, dtypes.float32)  # a half-precision sum may overflow
     total = sum(x, axes, dtype=wide, keepdims=keepdims)

@@ -1,5 +1,6 @@
 """Pieces that the derivative and batching rules of several families share."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,13 +12,19 @@ from pullback.ops.shape import broadcast_to
 
 def sum_to(gradient: Tensor, like: Tensor | Spec) -> Tensor:
     """The gradient of something that was broadcast: summed back to its shape, and in its dtype."""
-    if gradient._spec is (like._spec if isinstance(like, Tensor) else like):
+    spec = like if isinstance(like, Spec) else like._spec
+    if gradient._spec is spec:
         return gradient
-    if gradient.shape != like.shape:
-        extra = gradient.ndim - like.ndim
-        spread = (i for i, size in enumerate(like.shape, extra) if size != gradient.shape[i])
-        gradient = gradient.sum(axis=(*range(extra), *spread)).reshape(like.shape)
-    return gradient.astype(like.dtype)
+    if axes := _spread_axes(gradient._spec, spec):
+        gradient = gradient.sum(axes)
+    return gradient if gradient._spec is spec else gradient.reshape(spec.shape).astype(spec.dtype)
+
+
+@functools.lru_cache(maxsize=4096)
+def _spread_axes(spread: Spec, original: Spec) -> Shape:
+    extra = spread.ndim - original.ndim
+    grown = (i for i, size in enumerate(original.shape, extra) if size != spread.shape[i])
+    return *range(extra), *grown
 
 
 def add_present(terms: Sequence[Tensor | None], shape: Shape) -> Tensor | None:

@@ -204,7 +204,8 @@ broadcast_to_op = builtin(
 def broadcast_to(x: Any, /, shape: ShapeLike) -> Tensor:
     """Repeats x along new leading axes and axes of size 1, without using memory."""
     x, sizes = convert.tensor("broadcast_to", x), as_shape(shape, "broadcast_to")
-    return x._alias() if sizes == x.shape else broadcast_to_op(x, shape=sizes)
+    same = sizes == x._spec.shape
+    return x._alias() if same else top().apply(broadcast_to_op, (x,), {"shape": sizes})
 
 
 def _infer_concat(*xs: Spec, axis: int) -> Spec:

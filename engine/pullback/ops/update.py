@@ -22,6 +22,7 @@ unless_faulty = builtin(
     )
 )
 
+_HELD = Tensor, Variable
 _guarded: dict[tuple[Elementwise, int], Elementwise] = {}
 
 
@@ -33,7 +34,7 @@ def update(targets: Sequence[Variable], op: Elementwise, *inputs: Any) -> None:
     """
     first = targets[0]
     operands = [
-        x if isinstance(x, Tensor | Variable) else convert.scalar(op.name, x, first.dtype)
+        x if type(x) in _HELD or isinstance(x, _HELD) else convert.scalar(op.name, x, first.dtype)
         for x in inputs
     ]
     fault = first.device.fault_flag(first._value._data)

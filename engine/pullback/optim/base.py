@@ -92,6 +92,10 @@ class Optimizer:
         if not gradients:
             return
         self._memory.meet("apply_gradients", gradients)
+        self._apply_each(gradients)
+        self._memory.count_step()
+
+    def _apply_each(self, gradients: Mapping[Variable, Tensor]) -> None:
         rate = None if self._schedule is None else self._scheduled_rate()
         try:
             for variable, gradient in gradients.items():
@@ -104,7 +108,6 @@ class Optimizer:
                     self.apply_dense(gradient._tensor(), variable)
         finally:
             self._rate = None
-        self._memory.count_step()
 
     def apply_dense(self, gradient: Tensor, variable: Variable) -> None:
         """Updates one variable from a gradient of its shape, dtype and device."""
@@ -240,7 +243,7 @@ def _variables(name: str, given: Iterable[Variable]) -> list[Variable]:
 
 
 def _checked(pair: Any) -> tuple[Tensor, Variable]:
-    if not isinstance(pair, tuple | list) or len(pair) != 2:
+    if not isinstance(pair, (tuple, list)) or len(pair) != 2:
         raise TypeError(
             "apply_gradients: takes pairs of (gradient, variable), as from zip(gradients, "
             f"variables), but one item is a {type(pair).__name__}"
@@ -253,7 +256,7 @@ def _checked(pair: Any) -> tuple[Tensor, Variable]:
         )
     if not variable._spec.inexact:
         raise DtypeError(f"apply_gradients: {variable._label()} is {variable.dtype}, not a float")
-    fits = parts_of(gradient) and gradient._spec is variable._spec
-    if not (fits and gradient.device is variable.device):
+    fits = (type(gradient) is Tensor or parts_of(gradient)) and gradient._spec is variable._spec
+    if not (fits and gradient._device is variable._device):
         gradient = variable._conform("apply_gradients", gradient)
     return gradient._alias(), variable

@@ -1,26 +1,36 @@
 """The built-in optimizers, with PyTorch's rules and defaults."""
 
+import contextlib
+import functools
 import math
 from abc import abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
-from pullback.core import convert, dtypes, live
-from pullback.core.interpreter import NO_PARAMS, as_tuple, top
+from pullback.core import convert, dtypes, live, settings
+from pullback.core.interpreter import BOTTOM, NO_PARAMS, as_tuple, top
 from pullback.core.spec import Spec
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
 from pullback.core.weak import WeakFloat
-from pullback.ops.elementwise import Elementwise
+from pullback.ops.elementwise import LEAST_TUNED_WORK, Elementwise
 from pullback.ops.gather import gather_op
 from pullback.ops.update import update
 from pullback.optim import checks, rules
 from pullback.optim.base import Optimizer
-from pullback.optim.rows import totals, write_rows
+from pullback.optim.rows import parts_of, totals, write_rows
 from pullback.optim.schedules import Schedule
 from pullback.optim.state import Record, entry, require_match
 
-# An op of `rules`, the names of its slots, and its numbers after the rate and the weight decay.
+# An op of `rules`, the names of its slots, and its numbers after the rate, the weight decay and any
+# count of steps.
 Step = tuple[Elementwise, tuple[str, ...], tuple[Any, ...]]
+# The op, the variable with its slots, and all the numbers.
+Operands = tuple[Elementwise, list[Variable], tuple[Operand, ...]]
+
+COUNTED_AT_ONCE = 16
+_COUNT = Spec.of((), dtypes.int64)
 
 
 class _Fused(Optimizer):
@@ -35,11 +45,26 @@ class _Fused(Optimizer):
         self.weight_decay = weight_decay
 
     @abstractmethod
-    def _begin_step(self, variable: Variable) -> Step: ...
+    def _rule(self) -> Step: ...
 
     def apply_dense(self, gradient: Tensor, variable: Variable) -> None:
         op, state, numbers = self._prepare(variable)
         update(state, op, *state, gradient, *numbers)
+
+    def _apply_each(self, gradients: Mapping[Variable, Tensor]) -> None:
+        """If nothing can change the settings between two variables, they are read only once."""
+        own = getattr(self.apply_dense, "__func__", None) is _Fused.apply_dense
+        if not own or self._schedule is not None or any(map(parts_of, gradients.values())):
+            super()._apply_each(gradients)
+            return
+        known: dict[dtypes.Dtype, Step] = {}
+        with _one_kind_of_kernel(gradients):
+            self._count(gradients)
+            for variable, gradient in gradients.items():
+                if (dtype := variable._spec.dtype) not in known:
+                    known[dtype] = self._rule_for(dtype)
+                op, state, numbers = self._operands(variable, known[dtype])
+                update(state, op, *state, gradient, *numbers)
 
     def apply_sparse(self, rows: Tensor, values: Tensor, variable: Variable) -> None:
         op, state, numbers = self._prepare(variable)
@@ -55,20 +80,55 @@ class _Fused(Optimizer):
         # Equal rows get the same sum and write the same result, so no shape depends on the data.
         self.apply_sparse(rows, totals(rows, values), variable)
 
-    def _prepare(self, variable: Variable) -> tuple[Elementwise, list[Variable], list[Operand]]:
-        op, slots, rest = self._begin_step(variable)
-        dtype = dtypes.real_part(checks.working_dtype(variable.dtype))
-        numbers = [_in_dtype(x, dtype) for x in (self.lr, self.weight_decay, *rest)]
-        return op, [variable, *(self.slot(variable, name) for name in slots)], numbers
+    def _rule_for(self, dtype: dtypes.Dtype) -> Step:
+        """With all of its numbers but the count, ready for a variable of this dtype."""
+        op, names, rest = self._rule()
+        real = dtypes.real_part(checks.working_dtype(dtype))
+        return op, names, tuple([_in_dtype(x, real) for x in (self.lr, self.weight_decay, *rest)])
+
+    def _prepare(self, variable: Variable) -> Operands:
+        self._count([variable])
+        return self._operands(variable, self._rule_for(variable.dtype))
+
+    def _count(self, variables: Iterable[Variable]) -> None:
+        """Each variable has its own count of steps, since one may join the training late."""
+        by_device = defaultdict(list)
+        for variable in variables if "steps" in self._always_kept else ():
+            by_device[variable._device].append(self._memory.slot(variable, "steps", _COUNT))
+        for counts in by_device.values():
+            for first in range(0, len(counts), COUNTED_AT_ONCE):
+                some = counts[first : first + COUNTED_AT_ONCE]
+                update(some, rules.count_steps, *some)
+
+    def _operands(self, variable: Variable, rule: Step) -> Operands:
+        op, names, numbers = rule
+        if "steps" in self._always_kept:
+            numbers = *numbers[:2], self._memory.slots[variable]["steps"], *numbers[2:]
+        like, state = _slot_spec(variable._spec), [variable]
+        for name in names:
+            state.append(self._memory.slot(variable, name, like))
+        return op, state, numbers
 
     def _check_record(self, number: int, record: Record) -> None:
         for name in self._always_kept if record.slots else ():
             entry(record.slots, name, f"variable {number}")
-        like = record.spec.replace(dtype=checks.working_dtype(record.spec.dtype))
         for name in record.slots.keys() & {*self._always_kept, "velocity"}:
-            spec = Spec.of((), dtypes.int64) if name == "steps" else like
+            spec = _COUNT if name == "steps" else _slot_spec(record.spec)
             what = f"the slot {name!r} of variable {number}"
             require_match("load_state", what, record.slots[name]._spec, spec)
+
+
+def _one_kind_of_kernel(variables: Iterable[Variable]) -> contextlib.AbstractContextManager[None]:
+    """A kernel that one large variable needs anyway is quicker than NumPy on the small ones too."""
+    eager = top() is BOTTOM and settings.current().kernels == "auto"
+    if eager and any(variable._spec.size >= LEAST_TUNED_WORK for variable in variables):
+        return settings.kernels("tuned")
+    return contextlib.nullcontext()
+
+
+@functools.lru_cache(maxsize=4096)
+def _slot_spec(variable: Spec) -> Spec:
+    return variable.replace(dtype=checks.working_dtype(variable.dtype))
 
 
 def _in_dtype(number: Any, dtype: dtypes.Dtype) -> Operand:
@@ -109,7 +169,7 @@ class SGD(_Fused):
         if nesterov and not momentum:
             raise ValueError(f"{type(self).__name__}: nesterov needs a momentum above 0")
 
-    def _begin_step(self, variable: Variable) -> Step:
+    def _rule(self) -> Step:
         if not self.momentum:
             return rules.sgd_update, (), ()
         op = rules.nesterov_update if self.nesterov else rules.momentum_update
@@ -138,11 +198,8 @@ class Adam(_Fused):
         super().__init__(lr, weight_decay)
         self.betas, self.eps = betas, eps
 
-    def _begin_step(self, variable: Variable) -> Step:
-        # Each variable has its own count, since one may join the training late.
-        steps = self.slot(variable, "steps", (), dtypes.int64)
-        update([steps], rules.count_step, steps)
-        return self._op, ("mean", "square"), (steps, *map(_log, self.betas), self.eps)
+    def _rule(self) -> Step:
+        return self._op, ("mean", "square"), (*map(_log, self.betas), self.eps)
 
 
 class AdamW(Adam):
@@ -182,7 +239,7 @@ class RMSprop(_Fused):
         super().__init__(lr, weight_decay)
         self.alpha, self.eps, self.momentum = alpha, eps, momentum
 
-    def _begin_step(self, variable: Variable) -> Step:
+    def _rule(self) -> Step:
         numbers = _log(self.alpha), self.eps
         if not self.momentum:
             return rules.rmsprop_update, ("square",), numbers
@@ -210,5 +267,5 @@ class Adagrad(_Fused):
         super().__init__(lr, weight_decay)
         self.initial_accumulator_value, self.eps = initial_accumulator_value, eps
 
-    def _begin_step(self, variable: Variable) -> Step:
+    def _rule(self) -> Step:
         return rules.adagrad_update, ("square",), (self.initial_accumulator_value, self.eps)

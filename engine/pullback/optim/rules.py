@@ -161,6 +161,8 @@ def adagrad_update(
     return w - lr * g / (sqrt(initial + square) + eps), square
 
 
-count_step = builtin(
-    Elementwise("count_step", lambda steps: steps + 1, samples=[Sample([0.0, 1.0, 41.0])])
-)
+def _counted(*counts: Tensor) -> Any:
+    return tuple(count + 1 for count in counts) if len(counts) > 1 else counts[0] + 1
+
+
+count_steps = builtin(Elementwise("count_steps", _counted, samples=[Sample([0.0, 1.0, 41.0])]))

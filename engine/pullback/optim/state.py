@@ -13,7 +13,7 @@ from pullback.devices import CPU, Device
 from pullback.errors import DtypeError, ShapeError
 from pullback.ops.creation import zeros
 from pullback.ops.update import update
-from pullback.optim.rules import count_step
+from pullback.optim.rules import count_steps
 
 
 class Record(NamedTuple):
@@ -74,7 +74,7 @@ class Memory:
         return self._count()._tensor()
 
     def count_step(self) -> None:
-        update([self._count()], count_step, self._steps)
+        update([self._count()], count_steps, self._steps)
 
     def _count(self) -> Variable:
         if self._leader is not None:

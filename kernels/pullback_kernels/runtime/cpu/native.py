@@ -32,15 +32,18 @@ def load(name: str, key: str, build: Callable[[], Any]) -> int:
         return _loaded[key]
 
 
-def function(parameters: Sequence[Any], body: Callable[..., None]) -> Any:
-    """A module whose entry returns nothing, and is emitted by `body` from its raw arguments."""
+def function(parameters: Sequence[Any], body: Callable[..., Any], result: Any = None) -> Any:
+    """A module whose entry is emitted by `body` from its raw arguments, and gives a `result`."""
     module = ir.Module()
-    entry = ir.Function(module, ir.FunctionType(ir.VoidType(), parameters), ENTRY)
+    entry = ir.Function(module, ir.FunctionType(result or ir.VoidType(), parameters), ENTRY)
     entry.attributes.add("nounwind")
     builder = ir.IRBuilder(entry.append_basic_block())
     with simd.emitting(builder):
-        body(*entry.args)
-    builder.ret_void()
+        returned = body(*entry.args)
+    if result:
+        builder.ret(returned.ir)
+    else:
+        builder.ret_void()
     return binding.parse_assembly(str(module))
 
 

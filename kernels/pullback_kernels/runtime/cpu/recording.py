@@ -3,12 +3,16 @@
 A recording is a table with a row for each launch: the kernel, its tasks, the counts of its words
 and of its patches, and then those. A patch adds the address of one of the replay's arrays to a
 word, so a recording can serve other arrays than it was made with, and several threads at once.
+Before the rows come the address of a table to try instead, the counts of guards and of rows, and
+the guards: an array, an axis, and the stride that it must have.
 """
 
 import bisect
 import ctypes
 import functools
+import itertools
 import math
+import os
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,12 +22,12 @@ from numpy.lib.array_utils import byte_bounds
 from numpy.typing import NDArray
 
 from pullback_kernels.runtime import faults
-from pullback_kernels.runtime.cpu import jit, launches, memory, pool
+from pullback_kernels.runtime.cpu import launches, memory, native, pool, simd
 from pullback_kernels.runtime.cpu.launches import CHECK, Notes, Words
 from pullback_kernels.runtime.cpu.memory import DATA_FIELD
-from pullback_kernels.runtime.cpu.pointers import address_of, pointer_at
+from pullback_kernels.runtime.cpu.pointers import Pointer, address_of, pointer_to
 from pullback_kernels.runtime.cpu.pool import call_address
-from pullback_kernels.runtime.cpu.simd import INT64
+from pullback_kernels.runtime.cpu.simd import INT64, Local, Value, loop, when
 
 Array = NDArray[Any]
 Launcher = Callable[..., None]
@@ -37,48 +41,83 @@ MOST_LAYOUTS = 8
 # Beside the time that kernels take over more bytes than this, Python's does not matter.
 MOST_BYTES_TO_RECORD = 1 << 27
 
-_FIRST_ITEM = tuple.__basicsize__
+# Where a tuple's items begin, and where NumPy's ABI puts the address of an array's strides.
+_FIRST_ITEM, _STRIDES_FIELD = tuple.__basicsize__, DATA_FIELD + 24
+# What a replay gives if no table fits the strides. Otherwise, 0 or the code of a failed check.
+_NO_FIT = -1
 
 
-def _replay(table: Any, arrays: Any, context: Any) -> None:
-    """`arrays` are Python objects. `context` is the thread's, as `_Context` lays it out."""
-    fault, words, row = context + 3, context + 6, table + 1
-    for _ in range(table[0]):
-        count, patches = row[2], row + 4 + row[2]
-        for i in range(count):
-            words[i] = row[4 + i]
-        for i in range(0, 2 * row[3], 2):
-            if patches[i + 1] == OWN_WORDS:
-                words[patches[i]] += address_of(words)
-            else:
-                words[patches[i]] += pointer_at(arrays[patches[i + 1]] + DATA_FIELD, table)[0]
-        if row[0] != CHECK:
-            call_address(context[0], context[1], context[2], row[0], row[1], words)
-        else:
-            indices = pointer_at(words[4], table)
-            for i in range(words[3]):
-                if indices[i] < words[1] or indices[i] >= words[2]:
-                    fault[0], fault[1], fault[2] = words[0], indices[i], words[2]
-                    return
-        row = patches + 2 * row[3]
+def _words(address: Any) -> Pointer:
+    return pointer_to(address, INT64)
+
+
+def _replay(first_table: Any, objects: Any, own: Any) -> Value:
+    """`objects` are the Python arrays, and `own` the words of the thread's `_Context`."""
+    arrays, context = _words(Value(objects, INT64)), _words(Value(own, INT64))
+    table, status = Local(Value(first_table, INT64)), Local(simd.as_value(_NO_FIT))
+    with simd.repeat(lambda: (table.value != 0) & (status.value == _NO_FIT)):
+        header, fits = _words(table.value), Local(simd.as_value(True, simd.BOOL))
+        for i in loop(3, 3 + 3 * header[1], 3):
+            strides = _words(_words(arrays[header[i]] + _STRIDES_FIELD)[0])
+            fits.value &= strides[header[i + 1]] == header[i + 2]
+        with when(fits.value):
+            status.value, row, left = 0, Local(3 + 3 * header[1]), Local(header[2])
+            with simd.repeat(lambda: (left.value > 0) & (status.value == 0)):
+                this = header + row.value
+                status.value = _launch(this, arrays, context)
+                row.value, left.value = row.value + 4 + this[2] + 2 * this[3], left.value - 1
+        table.value = header[0]
+    return status.value
+
+
+def _launch(row: Pointer, arrays: Pointer, context: Pointer) -> Value:
+    words, patches, status = context + _Context.LAUNCH, row + 4 + row[2], Local(simd.as_value(0))
+    for i in loop(0, row[2]):
+        words[i] = row[4 + i]
+    for i in loop(0, 2 * row[3], 2):
+        with when(patches[i + 1] == OWN_WORDS):
+            words[patches[i]] += address_of(words)
+        with when(patches[i + 1] != OWN_WORDS):
+            words[patches[i]] += _words(arrays[patches[i + 1]] + DATA_FIELD)[0]
+    with when(row[0] != CHECK):
+        call_address(context[0], context[1], context[2], row[0], row[1], words)
+    with when(row[0] == CHECK):
+        code, low, high, count, indices = (words[i] for i in range(5))
+        for i in loop(0, count):
+            index = _words(indices)[i]
+            with when((status.value == 0) & ((index < low) | (index >= high))):
+                status.value, context[_Context.FAULT], context[_Context.FAULT + 1] = (
+                    code,
+                    index,
+                    high,
+                )
+    return status.value
 
 
 @functools.cache
 def _native_replay() -> Any:
-    word = ctypes.c_int64
-    return ctypes.CFUNCTYPE(None, word, word, word)(jit.load(_replay, (INT64,) * 3, direct=3))
+    entry = native.load("replay", "", lambda: native.function([simd.I64] * 3, _replay, simd.I64))
+    return ctypes.CFUNCTYPE(*[ctypes.c_int64] * 4)(entry)
 
 
 class _Context(threading.local):
-    """How to reach the pool (three words), the fault that a check found (three), then a launch."""
+    """Three words to reach the pool, a failed check's index and limit, then one launch's words."""
 
-    def __init__(self) -> None:
-        self.words = np.zeros(6 + MOST_WORDS, INT64)
-        self.address = memory.address(self.words)
-        self.pool: Any = None
+    FAULT, LAUNCH = 3, 5
+    address = 0
+
+    def prepared(self) -> int:
+        self.words = np.zeros(self.LAUNCH + MOST_WORDS, INT64)
+        self.words[: self.FAULT], self.address = pool.entry(), memory.address(self.words)
+        return self.address
+
+    def raise_fault(self, code: int) -> None:
+        faults.raise_fault(code, *self.words[self.FAULT : self.LAUNCH].tolist())
 
 
 _context = _Context()
+if hasattr(os, "register_at_fork"):  # the child has a pool of its own
+    os.register_at_fork(after_in_child=lambda: setattr(_context, "address", 0))
 
 
 class _Spans:
@@ -96,8 +135,9 @@ class _Spans:
 class Recording:
     """The launches that these functions would make. None is made now.
 
-    `replay(arrays)` makes them with other arrays and scalars in place of those in `moving`, which
-    are disjoint. It keeps every other array alive, apart from those that are `borrowed`.
+    A replay makes them with other arrays and scalars in place of those in `moving`, which are
+    disjoint; or if the strides are not the same, it tries `otherwise`. It keeps every other array
+    alive, apart from those that are `borrowed`.
     """
 
     def __init__(
@@ -105,11 +145,12 @@ class Recording:
         launchers: Sequence[Callable[[], None]],
         moving: Sequence[Any] = (),
         borrowed: Sequence[Array] = (),
+        otherwise: "Recording | None" = None,
     ) -> None:
         self._kept: list[Array] = []
         self._moving, self._borrowed = moving, _Spans(borrowed)
         self._moving_spans = _Spans([x if type(x) is np.ndarray else np.empty(0) for x in moving])
-        rows, most_bytes = [], 0
+        rows, most_bytes = [], otherwise.workspace_bytes if otherwise else 0
         for launcher in launchers:
             launches.thread.notes = notes = Notes()
             try:
@@ -121,11 +162,14 @@ class Recording:
             starts, most_bytes = np.cumsum([0, *sizes]).tolist(), max(most_bytes, sum(sizes))
             rows += [self._row(*launch, notes.workspaces, starts) for launch in notes.launches]
         del self._moving, self._borrowed, self._moving_spans
-        self._table = np.array([len(rows), *(word for row in rows for word in row)], INT64)
-        self._address, self._checks = memory.address(self._table), CHECK in [r[0] for r in rows]
-        shape = (max(most_bytes, memory.SMALLEST_POOLED),)
-        self._workspace = memory.allocator(shape, np.dtype(np.uint8)) if most_bytes else None
-        self._run = _native_replay()
+        guards = [(i, *pair) for i, x in enumerate(moving) for pair in enumerate(x.strides)]
+        header = otherwise.address if otherwise else 0, len(guards), len(rows)
+        self._table = np.array([*itertools.chain(header, *guards, *rows)], INT64)
+        self.address, self._otherwise = memory.address(self._table), otherwise
+        self.workspace_bytes, self.workspace = most_bytes, None
+        if most_bytes:
+            shape = (max(most_bytes, memory.SMALLEST_POOLED),)
+            self.workspace = memory.allocator(shape, np.dtype(np.uint8))
 
     def _row(
         self, function: int, tasks: int, given: Words, workspaces: list[Array], starts: list[int]
@@ -152,17 +196,12 @@ class Recording:
         assert len(words) <= MOST_WORDS
         return [function, tasks, len(words), len(patches) // 2, *words, *patches]
 
-    def replay(self, arrays: tuple[Any, ...] = ()) -> None:
-        context = _context
-        if context.pool is not pool.current or context.pool is None:
-            context.words[:3], context.pool = pool.entry(), pool.current
-        if self._workspace is not None:
-            arrays = (*arrays, self._workspace())
-        self._run(self._address, id(arrays) + _FIRST_ITEM, context.address)
-        if self._checks and context.words[3]:
-            code, value, limit = context.words[3:6].tolist()
-            context.words[3] = 0
-            faults.raise_fault(code, value, limit)
+    def replay(self) -> None:
+        """For a recording in which nothing moves."""
+        arrays = (self.workspace(),) if self.workspace else ()
+        own = _context.address or _context.prepared()
+        if code := _native_replay()(self.address, id(arrays) + _FIRST_ITEM, own):
+            _context.raise_fault(code)
 
 
 def shortcut(launcher: Launcher) -> Callable[[tuple[Any, ...]], None]:
@@ -170,21 +209,28 @@ def shortcut(launcher: Launcher) -> Callable[[tuple[Any, ...]], None]:
 
     The first call with each set of strides is a plain one, since many are never repeated.
     """
-    replays: dict[tuple[Any, ...], Any] = {}
+    replay, latest, seen = _native_replay(), Recording([]), set[Any]()
+    latest.address = 0  # no table yet
 
     def run(arrays: tuple[Any, ...]) -> None:
+        recording = latest
+        given = arrays if recording.workspace is None else (*arrays, recording.workspace())
+        own = _context.address or _context.prepared()
+        if code := replay(recording.address, id(given) + _FIRST_ITEM, own):
+            if code != _NO_FIT:
+                _context.raise_fault(code)
+            record_and_run(arrays)
+
+    def record_and_run(arrays: tuple[Any, ...]) -> None:
+        nonlocal latest
         layout = tuple([x.strides for x in arrays])
-        replay = replays.get(layout)
-        if replay is None:
-            spans = (byte_bounds(x) for x in arrays if type(x) is np.ndarray)
-            if layout not in replays or sum(b - a for a, b in spans) > MOST_BYTES_TO_RECORD:
-                if len(replays) >= MOST_LAYOUTS:
-                    replays.clear()
-                replays[layout] = None
-                return launcher(*arrays)
+        size = sum(b - a for a, b in (byte_bounds(x) for x in arrays if type(x) is np.ndarray))
+        if layout in seen and size <= MOST_BYTES_TO_RECORD:
             moving = [*map(_stand_in, arrays)]
-            replay = replays[layout] = Recording([lambda: launcher(*moving)], moving).replay
-        return replay(arrays)
+            latest = Recording([lambda: launcher(*moving)], moving, otherwise=latest)
+        elif len(seen) < MOST_LAYOUTS:
+            seen.add(layout)
+        launcher(*arrays)
 
     return run
 
