@@ -17,6 +17,7 @@ from pullback.ops import batching
 from pullback.ops.arithmetic import where
 from pullback.ops.creation import arange
 from pullback.ops.exponential import exp, log
+from pullback.ops.precision import precision_params
 from pullback.ops.registry import builtin, tuned
 from pullback.ops.shape import matrix_transpose, permute_dims
 from pullback_kernels.attention import reference
@@ -26,7 +27,14 @@ LEAST_TUNED_WORK = 1 << 16
 
 
 def _infer(
-    q: Spec, k: Spec, v: Spec, mask: Spec | None = None, *, causal: bool, scale: float
+    q: Spec,
+    k: Spec,
+    v: Spec,
+    mask: Spec | None = None,
+    *,
+    causal: bool,
+    scale: float,
+    precision: str = "full",
 ) -> tuple[Spec, Spec]:
     dtypes.require("f", q=q.dtype, k=k.dtype, v=v.dtype)
     shapes = f"q has shape {q.shape}, k {k.shape} and v {v.shape}"
@@ -69,7 +77,7 @@ def _pays(q: Spec, k: Spec, v: Spec, *_: Spec, **params: Any) -> bool:
     return (k.size + v.size) * q.shape[1] >= LEAST_TUNED_WORK
 
 
-# The compositions follow the reference, which explains the taint.
+# The compositions follow the reference, which explains the taint. They round no operand.
 def _swap_time_and_head(x: Tensor) -> Tensor:
     return permute_dims(x, (0, 2, 1, 3))
 
@@ -94,7 +102,14 @@ def _masked(scores: Tensor, fill: float, mask: Tensor | None, causal: bool) -> T
 
 
 def _composition(
-    q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None, *, causal: bool, scale: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor | None = None,
+    *,
+    causal: bool,
+    scale: float,
+    precision: str = "full",
 ) -> tuple[Tensor, Tensor]:
     q, k, v = map(_swap_time_and_head, (q, k, v))
     scores = _scores(q, k, scale) + _taint(q) + matrix_transpose(_taint(k) + _taint(v))
@@ -107,7 +122,9 @@ def _composition(
     return _swap_time_and_head(weights @ _finite(v) / total), (peak + log(total))[..., 0]
 
 
-def _bp_composition(*inputs: Tensor, causal: bool, scale: float) -> tuple[Tensor, ...]:
+def _bp_composition(
+    *inputs: Tensor, causal: bool, scale: float, precision: str = "full"
+) -> tuple[Tensor, ...]:
     q, k, v, y, lse, dy, dlse = inputs[:7]
     mask = inputs[7] if len(inputs) > 7 else None
     q, k, v, y, dy = map(_swap_time_and_head, (q, k, v, y, dy))
@@ -210,6 +227,7 @@ def attention(
 
     The result and its gradient take memory linear in the lengths. Forward mode and second
     derivatives hold the whole matrix of scores. float16 and bfloat16 compute in float32.
+    Under `pb.precision`, heads up to 128 deep run on a GPU's tensor cores.
 
     A query that may attend to no key gives 0 and has gradient 0. A masked key has no effect, even
     if it holds an infinity or a NaN. A query that attends to such a key gives NaN.
@@ -244,7 +262,8 @@ def attention(
     if mask is not None:
         mask = convert.index("attention", mask, q)
         masks.append(mask.reshape((*[1] * (4 - mask.ndim), *mask.shape)))
-    y, _ = attention_op(q, k, v, *masks, causal=bool(causal), scale=float(scale))
+    params = {"causal": bool(causal), "scale": float(scale), **precision_params(q, k, v)}
+    y, _ = attention_op(q, k, v, *masks, **params)
     return y if y.dtype is dtype else y.astype(dtype)
 
 

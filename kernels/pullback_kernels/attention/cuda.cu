@@ -27,7 +27,8 @@ struct Share {
     head = rest / p.slices % p.heads;
   }
 
-  __device__ __forceinline__ Matrix of(const T* x, const Steps& steps, int rows, int depth) const {
+  __device__ __forceinline__ Matrix<T> of(const T* x, const Steps& steps, int rows,
+                                          int depth) const {
     return {x + batch * steps.batch + head * steps.head, steps.time, rows, depth,
             steps.packed != 0};
   }
@@ -90,30 +91,17 @@ __device__ __forceinline__ Visible visible(const Problem& p, const bool* mask, c
   return {bits};
 }
 
-// Gives each row of a (batch, time, head, depth) array to SIDE threads.
-struct Row {
-  long long index, batch, head, time;
-  bool leads;
-
-  __device__ __forceinline__ Row(long long rows, int heads, int length) {
-    const long long wanted = pb::global_thread() / SIDE;
-    index = pb::least(wanted, rows - 1);
-    time = index % length, head = index / length % heads, batch = index / length / heads;
-    leads = wanted < rows && threadIdx.x % SIDE == 0;
-  }
-
-  __device__ __forceinline__ const T* of(const T* x, const Steps& steps) const {
-    return x + batch * steps.batch + time * steps.time + head * steps.head;
-  }
-};
-
 // For each (batch, head, key): 0 if its value is finite, and NaN if not.
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_taints(Problem p, const T* __restrict__ v, T* __restrict__ taints, long long rows) {
-  const Row row(rows, p.heads, p.keys);
-  const T* values = row.of(v, p.v);
+  const Row<SIDE> row(rows, p.heads, p.keys);
+  const Matrix<T> values = row.of(v, p.v, p.value_depth);
   T taint = 0;
-  for (int d = threadIdx.x % SIDE; d < p.value_depth; d += SIDE) taint += 0 * values[d];
+  for (int d = threadIdx.x % SIDE * N; d < p.value_depth; d += CHUNK) {
+    const Pack pack = values.at(0, d);
+#pragma unroll
+    for (int i = 0; i < N; ++i) taint += 0 * pack[i];
+  }
   taint = pb::warp_reduce<pb::Sum>(taint, SIDE);
   if (row.leads) taints[row.index] = taint;
 }
@@ -122,10 +110,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
 extern "C" __global__ void __launch_bounds__(THREADS)
     attention_means(Problem p, const T* __restrict__ y, const T* __restrict__ dy,
                     const T* __restrict__ dlse, T* __restrict__ means, long long rows) {
-  const Row row(rows, p.heads, p.queries);
-  const T *left = row.of(y, p.y), *right = row.of(dy, p.dy);
+  const Row<SIDE> row(rows, p.heads, p.queries);
+  const Matrix<T> result = row.of(y, p.y, p.value_depth),
+                  incoming = row.of(dy, p.dy, p.value_depth);
   T mean = 0;
-  for (int d = threadIdx.x % SIDE; d < p.value_depth; d += SIDE) mean += left[d] * right[d];
+  for (int d = threadIdx.x % SIDE * N; d < p.value_depth; d += CHUNK) {
+    const Pack left = result.at(0, d), right = incoming.at(0, d);
+#pragma unroll
+    for (int i = 0; i < N; ++i) mean += left[i] * right[i];
+  }
   mean = pb::warp_reduce<pb::Sum>(mean, SIDE);
   if (row.leads) means[row.index] = mean - dlse[row.index];
 }

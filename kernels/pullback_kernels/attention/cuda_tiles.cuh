@@ -3,7 +3,7 @@
 // Tiles keep the layout of the arrays, rows of depth, so one copy serves both products: a dot
 // product reads packs along a row, and a weighted sum reads one pack from each row.
 #pragma once
-#include "common.cuh"
+#include "cuda_problem.cuh"
 
 constexpr int SIDE = 16;  // of the square of threads
 constexpr int THREADS = SIDE * SIDE;
@@ -16,40 +16,6 @@ constexpr int STEP = CHUNK + N;   // one pack more puts neighbouring rows in dif
 using Pack = pb::Pack<T>;
 using Square = Pack[ROWS];
 
-struct Steps {
-  long long batch, time, head;
-  long long packed;  // whether every row is whole, aligned packs
-};
-
-struct MaskSteps {
-  long long batch, head, query, key;
-};
-
-struct Problem {
-  Steps q, k, v, y, dy;
-  MaskSteps mask;
-  int heads, queries, keys, depth, value_depth, causal, slices;
-};
-
-// One head of one example.
-struct Matrix {
-  const T* data;
-  long long step;
-  int rows, depth;
-  bool packed;
-
-  // Zeros lie beyond the edges.
-  __device__ __forceinline__ Pack at(int row, int column) const {
-    Pack pack = {};
-    if (row >= rows || column >= depth) return pack;
-    const T* from = data + row * step + column;
-    if (packed) return pb::load<N>(from);
-#pragma unroll
-    for (int i = 0; i < N; ++i) pack[i] = column + i < depth ? from[i] : T(0);
-    return pack;
-  }
-};
-
 __device__ __forceinline__ int own_row(int i) { return threadIdx.x / SIDE * ROWS + i; }
 __device__ __forceinline__ int other_row(int j) { return j * SIDE + threadIdx.x % SIDE; }
 
@@ -60,7 +26,7 @@ enum class Clean { TO_ZERO, TO_NAN };
 template <int HEIGHT, Clean CLEAN = Clean::TO_ZERO>
 struct Tile {
   T* values;
-  Matrix source;
+  Matrix<T> source;
   T factor;
   int held_row = -1, held_column = -1;
 

@@ -5,13 +5,22 @@ of each query's scores, is (batch, head, query), and 0 for a query that sees no 
 
 A weight of 0 would not keep a NaN out of a matrix product. So the products take 0 for whatever is
 not finite, and the row that held it is tainted instead: its scores are NaN, unless they are masked.
+
+`precision` allows a kernel to round the operands of its products. Nothing is rounded here.
 """
 
 from pullback_kernels.runtime.arrays import Array, namespace
 
 
 def attention(
-    q: Array, k: Array, v: Array, mask: Array = None, *, causal: bool, scale: float
+    q: Array,
+    k: Array,
+    v: Array,
+    mask: Array = None,
+    *,
+    causal: bool,
+    scale: float,
+    precision: str = "full",
 ) -> tuple[Array, Array]:
     xp = namespace(q)
     q, k, v = (x.swapaxes(1, 2) for x in (q, k, v))
@@ -37,6 +46,7 @@ def attention_bp(
     *,
     causal: bool,
     scale: float,
+    precision: str = "full",
 ) -> tuple[Array, Array, Array]:
     xp = namespace(q)
     q, k, v, y, dy = (x.swapaxes(1, 2) for x in (q, k, v, y, dy))

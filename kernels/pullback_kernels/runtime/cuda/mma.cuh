@@ -47,6 +47,10 @@ __device__ __forceinline__ unsigned to_tf32(float value);
 template <class Format>
 __device__ __forceinline__ unsigned pack_pair(float low, float high);
 
+// The float that a value becomes in Tf32, Bfloat16 or Float16.
+template <class Format>
+__device__ __forceinline__ float rounded(float value);
+
 // `ldmatrix`: loads N = 1, 2 or 4 matrices of 8 rows of 16 bytes from shared memory. Lane 8 i + r
 // gives the address of row r of matrix i, aligned to 16 bytes. to[i] gets bytes 4 t to 4 t + 3 of
 // row g, which suits every format whose rows run along K.
@@ -112,6 +116,22 @@ __device__ __forceinline__ unsigned pack_pair<Float16>(float low, float high) {
   unsigned bits;
   asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(high), "f"(low));
   return bits;
+}
+
+template <>
+__device__ __forceinline__ float rounded<Tf32>(float value) {
+  return __uint_as_float(to_tf32(value) & ~0x1fffu);
+}
+
+template <>
+__device__ __forceinline__ float rounded<Bfloat16>(float value) {
+  return __uint_as_float(pack_pair<Bfloat16>(0, value));
+}
+
+template <>
+__device__ __forceinline__ float rounded<Float16>(float value) {
+  asm("{ .reg .b16 h; cvt.rn.f16.f32 h, %0; cvt.f32.f16 %0, h; }" : "+f"(value));
+  return value;
 }
 
 __device__ __forceinline__ unsigned shared_address(const void* pointer) {

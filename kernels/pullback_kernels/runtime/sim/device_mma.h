@@ -17,6 +17,8 @@ inline unsigned shift_rounding(unsigned bits, int count) {
   return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
 }
 
+inline unsigned narrow(pb::Tf32, float value) { return pb::to_tf32(value); }
+
 inline unsigned narrow(pb::Bfloat16, float value) {
   return isnan(value) ? 0x7fff : shift_rounding(__float_as_uint(value), 16);
 }
@@ -116,6 +118,11 @@ inline unsigned to_tf32(float value) {
 template <class Format>
 inline unsigned pack_pair(float low, float high) {
   return pb_sim::narrow(Format(), low) | pb_sim::narrow(Format(), high) << 16;
+}
+
+template <class Format>
+inline float rounded(float value) {
+  return pb_sim::widen(Format(), pb_sim::narrow(Format(), value), 0);
 }
 
 template <int N>
