@@ -9,7 +9,6 @@
 using Format = FORMAT;
 using Byte = unsigned char;
 
-constexpr bool IS_TF32 = sizeof(Format::Stored) == 4;
 constexpr int ROW_BYTES = DEPTH * sizeof(Format::Stored);
 constexpr int PITCH = ROW_BYTES + 16;
 

@@ -132,11 +132,12 @@ __device__ __forceinline__ void add_weighted(Half, const Scores& weights, const 
 }
 
 // TF32 has no transposing load, and its left operand wants other columns than a thread holds. But
-// a sum may run in any order, so each thread loads the two rows that match its weights. It loads
-// four neighbouring depths at once, one for each of four fragments: see `depth_of`.
+// a sum may run in any order, so each thread loads from the two rows that match its weights.
 __device__ __forceinline__ void add_weighted(pb::Tf32, const Scores& weights, const Byte* other,
                                              Sums& sums) {
-  other += other_row(0, 0) * PITCH + lane() / 4 * 16;
+  constexpr int STEP = PITCH / 4;
+  const unsigned* own =
+      reinterpret_cast<const unsigned*>(other) + other_row(0, 0) * STEP + lane() / 4;
 #pragma unroll
   for (int k = 0; k < STREAM / 8; ++k) {
     unsigned a[STRIPS][4];
@@ -145,42 +146,28 @@ __device__ __forceinline__ void add_weighted(pb::Tf32, const Scores& weights, co
       a[at / 4][at % 4] = pb::to_tf32(weights[at / 4][k][at % 2 * 2 + at % 4 / 2]);
     }
 #pragma unroll
-    for (int j = 0; j < DEPTH / 8; j += 4) {
-      const unsigned* from = reinterpret_cast<const unsigned*>(other + 8 * k * PITCH) + 8 * j;
-      const pb::Pack<unsigned> even = pb::load<4>(from), odd = pb::load<4>(from + PITCH / 4);
+    for (int j = 0; j < DEPTH / 8; ++j) {
+      const unsigned* b = own + 8 * (k * STEP + j);
+      const unsigned b0 = b[0], b1 = b[STEP];
 #pragma unroll
-      for (int at = 0; at < STRIPS * 4; ++at) {
-        pb::mma<pb::Tf32>(sums[at / 4][j + at % 4], a[at / 4], even[at % 4], odd[at % 4]);
-      }
+      for (int s = 0; s < STRIPS; ++s) pb::mma<pb::Tf32>(sums[s][j], a[s], b0, b1);
     }
   }
 }
 
-// The depth of sums[s][j][i], for i < 2.
-__device__ __forceinline__ int depth_of(int j, int i) {
-  return IS_TF32 ? j / 4 * 32 + 4 * other_row(0, i) + j % 4 : other_row(j, i);
-}
-
-// Writes one row of sums, times a factor, in the runs of neighbours that a thread holds.
+// Writes one row of sums, times a factor. Four threads fill a 32-byte sector between them.
 __device__ __forceinline__ void write_row(const float (&sums)[DEPTH / 8][4], int half, float factor,
                                           float* row, int depth) {
-  constexpr int RUN = IS_TF32 ? 4 : 2;
-  const bool packed = depth % RUN == 0 && pb::gap_to_aligned(row) % RUN == 0;
+  const bool in_pairs = depth % 2 == 0 && pb::gap_to_aligned(row) % 2 == 0;
 #pragma unroll
-  for (int run = 0; run < DEPTH / 4 / RUN; ++run) {
-    const int j = IS_TF32 ? run / 2 * 4 : run, i = IS_TF32 ? run % 2 : 0, d = depth_of(j, i);
-    pb::Pack<float, RUN> pack;
-#pragma unroll
-    for (int n = 0; n < RUN; ++n) {
-      pack[n] = (IS_TF32 ? sums[j + n][2 * half + i] : sums[j][2 * half + n]) * factor;
-    }
-    if (packed) {
-      if (d < depth) pb::store(row + d, pack);
-      continue;
-    }
-#pragma unroll
-    for (int n = 0; n < RUN; ++n) {
-      if (d + n < depth) row[d + n] = pack[n];
+  for (int j = 0; j < DEPTH / 8; ++j) {
+    const int d = other_row(j, 0);
+    const pb::Pack<float, 2> pair = {{sums[j][2 * half] * factor, sums[j][2 * half + 1] * factor}};
+    if (in_pairs) {
+      if (d < depth) pb::store(row + d, pair);
+    } else {
+      if (d < depth) row[d] = pair[0];
+      if (d + 1 < depth) row[d + 1] = pair[1];
     }
   }
 }

@@ -18,8 +18,8 @@ from pullback_kernels.elementwise.cuda_primitives import EXPRESSIONS
 from pullback_kernels.elementwise.formula import Dtype, Formula, Step
 from pullback_kernels.elementwise.layout import Access, Layout, Shape, collapse
 from pullback_kernels.runtime.cuda import CudaKernel, strided
+from pullback_kernels.runtime.cuda.common import THREADS, ceil_div, is_aligned
 
-THREADS = 256
 PACK_BYTES = 16
 
 _C_TYPES = {
@@ -78,9 +78,7 @@ def run(formula: Formula, *arrays: Any) -> None:
     """`arrays` are the inputs, of any strides, and then the outputs."""
     inputs, outputs = arrays[: len(formula.inputs)], arrays[len(formula.inputs) :]
     layout = layout_of(outputs[0].shape, inputs)
-    packed = [x for x, how in zip(inputs, layout.access, strict=True) if how is Access.CONTIGUOUS]
-    aligned = not any(x.data.ptr % PACK_BYTES for x in (*packed, *outputs))
-    launch = _prepare(formula, layout, aligned)
+    launch = _prepare(formula, layout, can_pack(layout, inputs, outputs))
     launch(outputs[0].size, *arguments(layout, inputs, outputs))
 
 
@@ -98,20 +96,30 @@ def arguments(layout: Layout, inputs: Sequence[Any], outputs: Sequence[Any]) -> 
     return [*passed, *outputs, *layout.shape[1:], *strides]
 
 
+def can_pack(layout: Layout, inputs: Sequence[Any], outputs: Sequence[Any]) -> bool:
+    packed = (x for x, how in zip(inputs, layout.access, strict=True) if how is Access.CONTIGUOUS)
+    return is_aligned(*packed, *outputs)
+
+
 @functools.lru_cache(maxsize=4096)
-def _prepare(formula: Formula, layout: Layout, aligned: bool) -> Any:
-    size = math.prod(layout.shape)
+def pack_width(formula: Formula, layout: Layout) -> int:
+    """How many elements a thread can take at once, if the arrays start aligned."""
     packed = [i for i, how in enumerate(layout.access) if how is Access.CONTIGUOUS]
-    dtypes = [*(formula.inputs[i] for i in packed), *formula.output_dtypes]
-    width = PACK_BYTES // max(4, *(dtype.itemsize for dtype in dtypes))
+    arrays = [*(formula.inputs[i] for i in packed), *formula.output_dtypes]
+    # Sixteen lanes of wider values than the arrays hold would crowd the registers.
+    computed = min(max(dtype.itemsize for dtype in formula.dtypes), 4)
     # A pack may not straddle two rows, and each row must start aligned.
     starts = [stride for i in packed for stride in layout.strides[i][:-1]]
     if len(layout.shape) > 1:
         starts.append(layout.shape[-1])
-    if not aligned or any(start % width for start in starts):
-        width = 1
+    return math.gcd(PACK_BYTES // max(computed, *(dtype.itemsize for dtype in arrays)), *starts)
+
+
+@functools.lru_cache(maxsize=4096)
+def _prepare(formula: Formula, layout: Layout, aligned: bool) -> Any:
+    size, width = math.prod(layout.shape), pack_width(formula, layout) if aligned else 1
     compiled = kernel(formula, layout.access, len(layout.shape), width, size >= 1 << 31)
-    return compiled[-(-size // (width * THREADS)), THREADS]
+    return compiled[ceil_div(size, width * THREADS), THREADS]
 
 
 @functools.lru_cache(maxsize=1024)
@@ -156,7 +164,7 @@ def source_parts(
         loads.append(f"{pack} result{i};")
         steps.append(f"result{i}.at[lane] = v{number};")
         store = f"*({pack}*)(out{i} + element) = result{i};"
-        stores.append(store if i < len(stored) else f"return result{i}.at[0];")
+        stores.append(store if i < len(stored) else f"return result{i};")
 
     parts = {
         "name": "pb_" + re.sub(r"\W+", "_", formula.name, flags=re.ASCII).strip("_"),

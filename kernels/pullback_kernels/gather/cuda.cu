@@ -45,7 +45,7 @@ extern "C" __global__ void write_rows(const long long* __restrict__ rows,
       reinterpret_cast<const Word*>(values)[at];
 }
 
-#else
+#elif !defined(CHUNK)
 
 extern "C" __global__ void check_rows(const long long* __restrict__ rows, long long count,
                                       long long limit, long long* flag, long long code) {
@@ -67,13 +67,22 @@ extern "C" __global__ void add_axis(const long long* __restrict__ index,
   keys[i] = keys[i] * size + (place < 0 ? place + size : place);
 }
 
+#else
+
+constexpr int N = pb::PACK_IF<T, PACKED>;
+using Pack = pb::Pack<T, N>;
+
 // The sum of the run that holds `start`, from there to the end of the chunk. `keys` are sorted.
-__device__ __forceinline__ T run_total(const T* column, const long long* keys,
-                                       const long long* order, long long start, long long count,
-                                       long long width) {
+__device__ __forceinline__ Pack run_total(const T* columns, const long long* keys,
+                                          const long long* order, long long start, long long count,
+                                          long long width) {
   const long long key = keys[start], stop = pb::least((start / CHUNK + 1) * CHUNK, count);
-  T total = 0;
-  for (long long i = start; i < stop && keys[i] == key; ++i) total += column[order[i] * width];
+  Pack total = {};
+  for (long long i = start; i < stop && keys[i] == key; ++i) {
+    const Pack row = pb::load<N>(columns + order[i] * width);
+#pragma unroll
+    for (int n = 0; n < N; ++n) total[n] += row[n];
+  }
   return total;
 }
 
@@ -81,9 +90,9 @@ extern "C" __global__ void sum_carries(const T* __restrict__ values,
                                        const long long* __restrict__ keys,
                                        const long long* __restrict__ order, T* __restrict__ carries,
                                        long long count, long long width) {
-  const long long at = pb::global_thread(), start = at / width * CHUNK;
+  const long long at = pb::global_thread() * N, start = at / width * CHUNK;
   if (start == 0 || start >= count || keys[start] != keys[start - 1]) return;
-  carries[at] = run_total(values + at % width, keys, order, start, count, width);
+  pb::store(carries + at, run_total(values + at % width, keys, order, start, count, width));
 }
 
 extern "C" __global__ void sum_runs(const T* __restrict__ values,
@@ -91,15 +100,20 @@ extern "C" __global__ void sum_runs(const T* __restrict__ values,
                                     const long long* __restrict__ order,
                                     const T* __restrict__ carries, T* __restrict__ out,
                                     long long count, long long width) {
-  const long long at = pb::global_thread(), start = at / width, column = at % width;
+  const long long at = pb::global_thread() * N, start = at / width, column = at % width;
   if (start >= count || (start > 0 && keys[start] == keys[start - 1])) return;
   const long long key = keys[start];
-  double total = run_total(values + column, keys, order, start, count, width);
+  Pack total = run_total(values + column, keys, order, start, count, width);
+  double carried[N] = {};
   for (long long next = start / CHUNK + 1; next * CHUNK < count && keys[next * CHUNK] == key;
        ++next) {
-    total += carries[next * width + column];
+    const Pack carry = pb::load<N>(carries + next * width + column);
+#pragma unroll
+    for (int n = 0; n < N; ++n) carried[n] += carry[n];
   }
-  out[key * width + column] = T(total);
+#pragma unroll
+  for (int n = 0; n < N; ++n) total[n] = T(total[n] + carried[n]);
+  pb::store(out + key * width + column, total);
 }
 
 #endif

@@ -10,7 +10,13 @@ from pullback_kernels.gather.reference import BAD_ID, BAD_INDEX, BAD_ROW, BAD_TA
 from pullback_kernels.runtime import faults
 from pullback_kernels.runtime.arrays import Array, namespace
 from pullback_kernels.runtime.cuda import CudaKernel
-from pullback_kernels.runtime.cuda.common import THREADS, ceil_div
+from pullback_kernels.runtime.cuda.common import (
+    THREADS,
+    PackKernel,
+    ceil_div,
+    is_aligned,
+    pack_size,
+)
 
 SOURCE = Path(__file__).with_name("cuda.cu")
 CHUNK = 64
@@ -18,10 +24,9 @@ WORD_BYTES = (16, 4, 1)
 
 EMBEDDING = {size: CudaKernel(SOURCE, "embedding", WORD_BYTES=size) for size in WORD_BYTES}
 WRITE_ROWS = {size: CudaKernel(SOURCE, "write_rows", WORD_BYTES=size) for size in WORD_BYTES}
-CHECK_ROWS, ADD_AXIS, SUM_CARRIES, SUM_RUNS = (
-    CudaKernel(SOURCE, name, CHUNK=CHUNK)
-    for name in ("check_rows", "add_axis", "sum_carries", "sum_runs")
-)
+CHECK_ROWS, ADD_AXIS = CudaKernel(SOURCE, "check_rows"), CudaKernel(SOURCE, "add_axis")
+SUM_CARRIES = PackKernel.of(SOURCE, "sum_carries", CHUNK=CHUNK)
+SUM_RUNS = PackKernel.of(SOURCE, "sum_runs", CHUNK=CHUNK)
 
 
 def gather(x: Array, *rest: Array) -> None:
@@ -70,10 +75,11 @@ def scatter_add(values: Array, *rest: Array, shape: Shape) -> None:
     keys = keys.take(order)
     count, width = keys.size, values.size // keys.size
     carries = xp.empty((ceil_div(count, CHUNK), width), values.dtype)
+    pack = pack_size(values.itemsize, is_aligned(values, out), width)
     out.fill(0)
     if count > CHUNK:
-        SUM_CARRIES[_spread(carries.size)](values, keys, order, carries, count, width)
-    SUM_RUNS[_spread(values.size)](values, keys, order, carries, out, count, width)
+        SUM_CARRIES.over(carries.size, pack)(values, keys, order, carries, count, width)
+    SUM_RUNS.over(values.size, pack)(values, keys, order, carries, out, count, width)
 
 
 def _flat_places(check: faults.Check, indices: list[Array], shape: Shape) -> Array:

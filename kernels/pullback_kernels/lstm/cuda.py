@@ -1,21 +1,22 @@
 """Each step is one cuBLAS product and one kernel of cuda.cu."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from pullback_kernels.lstm.reference import order
 from pullback_kernels.matmul.cuda import matmul
 from pullback_kernels.runtime.arrays import Array, namespace
-from pullback_kernels.runtime.cuda import CudaKernel, strided
-from pullback_kernels.runtime.cuda.common import THREADS, ceil_div
+from pullback_kernels.runtime.cuda import multiprocessors, strided
+from pullback_kernels.runtime.cuda.common import THREADS, PackKernel, is_aligned, pack_size
 
 SOURCE = Path(__file__).with_name("cuda.cu")
-FORWARD = CudaKernel(SOURCE, "lstm_cell", THREADS=THREADS)
-BACKWARD = CudaKernel(SOURCE, "lstm_cell_bp", THREADS=THREADS)
+FORWARD = PackKernel.of(SOURCE, "lstm_cell")
+BACKWARD = PackKernel.of(SOURCE, "lstm_cell_bp")
 
 
 def lstm(z: Array, wh: Array, h: Array, c: Array, *rest: Array, reverse: bool) -> None:
     *mask, hiddens, cells, gates = rest
-    cell = FORWARD[ceil_div(h.size, THREADS), THREADS]
+    cell = _over_units(FORWARD, h, z, c, hiddens, cells, gates)
     for t in order(len(z), reverse):
         new_h, new_c, now = hiddens[t], cells[t], gates[t]
         matmul(h, wh, now)
@@ -28,7 +29,8 @@ def lstm_bp(dhiddens: Array, dcells: Array, dgates: Array, *rest: Array, reverse
     xp = namespace(dz)
     wh, cells, gates, c0, *mask = map(xp.ascontiguousarray, saved)
     incoming = [_with_stride(gradient) for gradient in (dhiddens, dcells, dgates)]
-    cell = BACKWARD[ceil_div(c0.size, THREADS), THREADS]
+    whole = (array for array, stride in incoming if stride)
+    cell = _over_units(BACKWARD, c0, cells, gates, dz, dh0, dc0, *whole)
     product, transposed = xp.empty(c0.shape, c0.dtype), wh.T
     times = order(len(dz), reverse)
     for t in times[::-1]:
@@ -41,6 +43,14 @@ def lstm_bp(dhiddens: Array, dcells: Array, dgates: Array, *rest: Array, reverse
         )
         matmul(dz[t], transposed, product)
     dh0 += product
+
+
+def _over_units(kernel: PackKernel, state: Array, *others: Array) -> Callable[..., None]:
+    """Until a step fills the card, more threads serve it better than wider accesses."""
+    pack = pack_size(state.dtype.itemsize, is_aligned(state, *others), state.shape[1])
+    if state.size < pack * THREADS * multiprocessors(state):
+        pack = 1
+    return kernel.over(state.size, pack)
 
 
 def _with_stride(gradient: Array) -> tuple[Array, int]:

@@ -6,17 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from pullback_kernels.runtime.arrays import Array, namespace
-from pullback_kernels.runtime.cuda import CudaKernel, multiprocessors
-from pullback_kernels.runtime.cuda.common import (
-    LOADS_IN_FLIGHT,
-    PACK_BYTES,
-    THREADS,
-    ceil_div,
-    ceil_power_of_two,
-    is_aligned,
-    pack_size,
-    row_teams,
-)
+from pullback_kernels.runtime.cuda import CudaKernel, common, multiprocessors
+from pullback_kernels.runtime.cuda.common import THREADS, ceil_div, ceil_power_of_two
 
 # On each multiprocessor: as many as there are registers for, when each keeps sums of its own.
 RESIDENT_THREADS = 512
@@ -35,6 +26,7 @@ class ColumnKernels(NamedTuple):
     take_sums: CudaKernel
     solve: CudaKernel
     write: CudaKernel
+    sums: int  # for each column
 
 
 def _kernels(file: str, names: str, **defines: int) -> list[CudaKernel]:
@@ -45,8 +37,8 @@ _ROWS = "cuda_rows.cu", "row_norm row_norm_bp row_norm_sums"
 _COLUMNS = "cuda_columns.cu", "batch_norm_sums batch_norm_solve batch_norm_write"
 LAYER, RMS = (RowKernels(*_kernels(*_ROWS, CENTERS=centers)) for centers in (True, False))
 BATCH, BATCH_BP = (
-    ColumnKernels(*_kernels(*_COLUMNS, BACKWARD=backward, THREADS=THREADS))
-    for backward in (False, True)
+    ColumnKernels._make((*_kernels(*_COLUMNS, BACKWARD=backward, THREADS=THREADS), sums))
+    for backward, sums in ((False, 2), (True, 4))
 )
 
 
@@ -82,14 +74,20 @@ def batch_norm_bp(
 def _layout(x: Array, *others: Array) -> tuple[int, int, int]:
     """The rows, the columns, and how many values a thread can move at once."""
     columns = x.shape[-1]
-    return x.size // columns, columns, pack_size(x.dtype.itemsize, is_aligned(x, *others), columns)
+    pack = common.pack_size(x.dtype.itemsize, common.is_aligned(x, *others), columns)
+    return x.size // columns, columns, pack
+
+
+def _teams(rows: int, accesses: int) -> common.RowTeams:
+    """A thread's share is counted in accesses, however narrow."""
+    return common.row_teams(rows, accesses * common.PACK_BYTES)
 
 
 def _normalize(
     kernels: RowKernels, x: Array, gain: Array, bias: Array, y: Array, eps: float
 ) -> None:
     rows, length, pack = _layout(x, gain, bias, y)
-    blocks, threads, lanes = row_teams(rows, length // pack * PACK_BYTES)
+    blocks, threads, lanes = _teams(rows, length // pack)
     kernels.forward[blocks, threads](x, gain, bias, y, rows, length, lanes, int(pack > 1), eps)
 
 
@@ -97,7 +95,7 @@ def _pull(
     kernels: RowKernels, x: Array, gain: Array, dy: Array, dx: Array, *totals: Array, eps: float
 ) -> None:
     rows, length, pack = _layout(x, gain, dy, dx)
-    blocks, threads, lanes = row_teams(rows, length // pack * PACK_BYTES)
+    blocks, threads, lanes = _teams(rows, length // pack)
     blocks = min(blocks, multiprocessors(x) * RESIDENT_THREADS // threads)
     sums = namespace(x).empty((blocks, 2, length), x.dtype)
     kernels.backward[blocks, threads](
@@ -114,8 +112,8 @@ def _by_columns(
     lanes = min(ceil_power_of_two(columns // pack), STRIP_LANES)
     strips = ceil_div(columns // pack, lanes)
     filling = ceil_div(2 * multiprocessors(x) * RESIDENT_THREADS, strips * THREADS)
-    parts = min(filling, ceil_div(rows * lanes, THREADS * LOADS_IN_FLIGHT))
-    sums = xp.empty((parts, 4 if kernels is BATCH_BP else 2, columns), np.float64)
+    parts = min(filling, ceil_div(rows * lanes, THREADS * common.LOADS_IN_FLIGHT))
+    sums = xp.empty((parts, kernels.sums, columns), np.float64)
     coefficients = xp.empty((COEFFICIENTS, columns), x.dtype)
     layout = rows, columns, lanes, int(pack > 1)
     kernels.take_sums[(strips, parts), THREADS](x, dy, sums, *layout)

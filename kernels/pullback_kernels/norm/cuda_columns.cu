@@ -44,7 +44,7 @@ __device__ __forceinline__ void sum_columns(const T* __restrict__ x, const T* __
                                             double* __restrict__ sums, long long rows,
                                             long long columns, int lanes) {
   const Strip<N> strip(rows, columns, lanes);
-  double totals[4][N] = {};
+  pb::Pack<double, N> totals[4] = {};
 #pragma unroll 1
   for (long long at = strip.first; at < strip.end;) {
     const int count = pb::least(pb::ceil_div(strip.end - at, strip.step), RUN);
@@ -75,12 +75,9 @@ __device__ __forceinline__ void sum_columns(const T* __restrict__ x, const T* __
   }
 #pragma unroll
   for (int k = 0; k < SUMS; ++k) {
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      const double total = pb::across_teams<pb::Sum>(totals[k][i], lanes);
-      if (threadIdx.x < lanes && strip.exists) {
-        sums[(blockIdx.y * SUMS + k) * columns + strip.column + i] = total;
-      }
+    totals[k] = pb::across_teams<pb::Sum, THREADS>(totals[k], lanes);
+    if (threadIdx.x < lanes && strip.exists) {
+      pb::store(sums + (blockIdx.y * SUMS + k) * columns + strip.column, totals[k]);
     }
   }
 }
@@ -102,14 +99,13 @@ extern "C" __global__ void __launch_bounds__(THREADS)
                      T* __restrict__ mean_or_dgain, T* __restrict__ variance_or_dbias, int parts,
                      long long rows, long long columns, int lanes, double eps) {
   const long long column = static_cast<long long>(blockIdx.x) * lanes + threadIdx.x % lanes;
-  double totals[4] = {};
+  pb::Pack<double, 4> totals = {};
 #pragma unroll 2
   for (int part = threadIdx.x / lanes; part < parts && column < columns; part += THREADS / lanes) {
 #pragma unroll
     for (int k = 0; k < SUMS; ++k) totals[k] += sums[(part * SUMS + k) * columns + column];
   }
-#pragma unroll
-  for (int k = 0; k < SUMS; ++k) totals[k] = pb::across_teams<pb::Sum>(totals[k], lanes);
+  totals = pb::across_teams<pb::Sum, THREADS>(totals, lanes);
   if (threadIdx.x >= lanes || column >= columns) return;
 
   const double offset = totals[0] / rows;
@@ -147,16 +143,26 @@ __device__ __forceinline__ void write_columns(const T* __restrict__ x, const T* 
   const pb::Pack<T, N> slope = pb::load<N>(coefficients + SLOPE * columns);
   const pb::Pack<T, N> shift = pb::load<N>(coefficients + SHIFT * columns);
   const pb::Pack<T, N> factor = pb::load<N>(coefficients + FACTOR * columns);
-#pragma unroll 4
-  for (long long at = strip.first; at < strip.end; at += strip.step) {
-    pb::Pack<T, N> pack = pb::load<N>(x + at);
-    const pb::Pack<T, N> given = BACKWARD ? pb::load<N>(dy + at) : pack;
+  constexpr int ROWS = pb::LOADS_IN_FLIGHT / (BACKWARD ? 2 : 1);
+#pragma unroll 1
+  for (long long top = strip.first; top < strip.end; top += ROWS * strip.step) {
+    pb::Pack<T, N> packs[ROWS] = {}, given[ROWS] = {};
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      pack[i] = (pack[i] - center[i]) * slope[i] + shift[i];
-      if (BACKWARD) pack[i] += given[i] * factor[i];
+    for (int row = 0; row < ROWS; ++row) {
+      const long long at = top + row * strip.step;
+      if (at < strip.end) packs[row] = pb::load<N>(x + at);
+      if (at < strip.end && BACKWARD) given[row] = pb::load<N>(dy + at);
     }
-    pb::store(out + at, pack);
+#pragma unroll
+    for (int row = 0; row < ROWS; ++row) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        packs[row][i] = (packs[row][i] - center[i]) * slope[i] + shift[i];
+        if (BACKWARD) packs[row][i] += given[row][i] * factor[i];
+      }
+      const long long at = top + row * strip.step;
+      if (at < strip.end) pb::store_whole(out + at, packs[row]);
+    }
   }
 }
 

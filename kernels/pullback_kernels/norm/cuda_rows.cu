@@ -182,11 +182,8 @@ __device__ __forceinline__ void backward(const T* __restrict__ x, const T* __res
 #pragma unroll
   for (int k = 0; k < HELD; ++k) {
     if (k * columns.step >= length) break;
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      dgain[k][i] = pb::across_teams<pb::Sum>(dgain[k][i], lanes);
-      if (CENTERS) dbias[k][i] = pb::across_teams<pb::Sum>(dbias[k][i], lanes);
-    }
+    dgain[k] = pb::across_teams<pb::Sum>(dgain[k], lanes);
+    if (CENTERS) dbias[k] = pb::across_teams<pb::Sum>(dbias[k], lanes);
     const long long at = columns.first + k * columns.step;
     if (threadIdx.x >= lanes || at >= length) continue;
     pb::store(sums + at, dgain[k]);
@@ -216,6 +213,6 @@ extern "C" __global__ void __launch_bounds__(pb::MAX_TEAM)
   for (int part = threadIdx.x / lanes; part < parts; part += blockDim.x / lanes) {
     if (column < length) total += sums[(2 * part + blockIdx.y) * length + column];
   }
-  total = pb::across_teams<pb::Sum>(total, lanes);
+  total = pb::across_teams<pb::Sum>(pb::Pack<double, 1>{{total}}, lanes)[0];
   if (threadIdx.x < lanes && column < length) (blockIdx.y ? dbias : dgain)[column] = T(total);
 }

@@ -57,31 +57,52 @@ struct Pool {
   Divisor channels;
 };
 
-template <int N>
-__device__ __forceinline__ void find_maxima(const T* x, T* y, long long* argmax, long long size,
-                                            const Pool& pool) {
-  const long long output = pb::global_thread() * N;
-  if (output >= size) return;
-  long long rest = output;
-  const long long channel = pool.channels.pop(rest);
-  const Span columns = pool.across.pixels(pool.across.positions.pop(rest));
-  const Span rows = pool.down.pixels(pool.down.positions.pop(rest));
-  const long long channels = pool.channels.value, pitch = pool.across.extent.value * channels;
-  const T* image = x + rest * pool.down.extent.value * pitch;
+constexpr int MIN_BLOCKS = 4;  // left to itself, the compiler spills registers to fit more
+constexpr int N = pb::PACK_IF<T, PACKED>;
+using Pack = pb::Pack<T, N>;
 
-  const long long corner = rows.begin * pitch + columns.begin * channels + channel;
-  pb::Pack<T, N> best;
+// The pixel and the channels that this thread writes, and the pixels that it reads for them: those
+// of its window, or going BACKWARD, the windows that hold it.
+template <bool BACKWARD>
+struct Place {
+  long long output, image, down, across, channel;
+  Span rows, columns;
+  long long channels, pitch, source;  // of the array that is read; `source` is where `image` starts
+
+  __device__ __forceinline__ explicit Place(const Pool& pool)
+      : output(pb::global_thread() * N), image(output), channels(pool.channels.value) {
+    channel = pool.channels.pop(image);
+    across = (BACKWARD ? pool.across.extent : pool.across.positions).pop(image);
+    down = (BACKWARD ? pool.down.extent : pool.down.positions).pop(image);
+    columns = BACKWARD ? pool.across.windows(across) : pool.across.pixels(across);
+    rows = BACKWARD ? pool.down.windows(down) : pool.down.pixels(down);
+    pitch = (BACKWARD ? pool.across.positions : pool.across.extent).value * channels;
+    source = image * (BACKWARD ? pool.down.positions : pool.down.extent).value * pitch;
+  }
+
+  // Within the image that is read.
+  __device__ __forceinline__ long long offset(int row, int column) const {
+    return row * pitch + column * channels + channel;
+  }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+    max_pool2d(const T* __restrict__ x, T* __restrict__ y, long long* __restrict__ argmax,
+               long long size, Pool pool) {
+  const Place<false> place(pool);
+  if (place.output >= size) return;
+  Pack best;
   pb::Pack<long long, N> where;
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     best[i] = -pb::infinity<T>();
-    where[i] = corner + i;
+    where[i] = place.offset(place.rows.begin, place.columns.begin) + i;
   }
-  for (int row = rows.begin; row < rows.end; ++row) {
-    long long at = corner + (row - rows.begin) * pitch;
+  for (int row = place.rows.begin; row < place.rows.end; ++row) {
 #pragma unroll 2
-    for (int column = columns.begin; column < columns.end; ++column, at += channels) {
-      const pb::Pack<T, N> pixel = pb::load<N>(image + at);
+    for (int column = place.columns.begin; column < place.columns.end; ++column) {
+      const long long at = place.offset(row, column);
+      const Pack pixel = pb::load<N>(x + place.source + at);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         // The first NaN wins, or else the first of equal maxima.
@@ -92,134 +113,73 @@ __device__ __forceinline__ void find_maxima(const T* x, T* y, long long* argmax,
       }
     }
   }
-  pb::store(y + output, best);
-  pb::store(argmax + output, where);
+  pb::store(y + place.output, best);
+  pb::store(argmax + place.output, where);
 }
 
 // A gather: each pixel asks the windows that hold it whether it won them. So there are no atomics,
 // dx needs no clearing, and an argmax is only ever compared.
-template <int N>
-__device__ __forceinline__ void gather_wins(const T* dy, const long long* argmax, T* dx,
-                                            long long size, const Pool& pool) {
-  const long long output = pb::global_thread() * N;
-  if (output >= size) return;
-  long long rest = output;
-  const long long channel = pool.channels.pop(rest);
-  const Span columns = pool.across.windows(pool.across.extent.pop(rest));
-  const Span rows = pool.down.windows(pool.down.extent.pop(rest));
-  const long long channels = pool.channels.value, pitch = pool.across.positions.value * channels;
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+    max_pool2d_bp(const T* __restrict__ dy, const long long* __restrict__ argmax,
+                  T* __restrict__ dx, long long size, Pool pool) {
+  const Place<true> place(pool);
+  if (place.output >= size) return;
   const long long self =
-      output - rest * pool.down.extent.value * pool.across.extent.value * channels;
-
-  pb::Pack<T, N> total = {};
-  for (int row = rows.begin; row < rows.end; ++row) {
-    long long at =
-        (rest * pool.down.positions.value + row) * pitch + columns.begin * channels + channel;
+      (place.down * pool.across.extent.value + place.across) * place.channels + place.channel;
+  Pack total = {};
+  for (int row = place.rows.begin; row < place.rows.end; ++row) {
 #pragma unroll 1
-    for (int column = columns.begin; column < columns.end; ++column, at += channels) {
+    for (int column = place.columns.begin; column < place.columns.end; ++column) {
+      const long long at = place.source + place.offset(row, column);
       const pb::Pack<long long, N> winner = pb::load<N>(argmax + at);
-      const pb::Pack<T, N> gradient = pb::load<N>(dy + at);
+      const Pack gradient = pb::load<N>(dy + at);
 #pragma unroll
       for (int i = 0; i < N; ++i) total[i] += winner[i] == self + i ? gradient[i] : T(0);
     }
   }
-  pb::store(dx + output, total);
+  pb::store(dx + place.output, total);
 }
 
-template <int N>
-__device__ __forceinline__ void find_means(const T* x, T* y, long long size, const Pool& pool,
-                                           bool with_padding) {
-  const long long output = pb::global_thread() * N;
-  if (output >= size) return;
-  long long rest = output;
-  const long long channel = pool.channels.pop(rest);
-  const long long across = pool.across.positions.pop(rest), down = pool.down.positions.pop(rest);
-  const Span columns = pool.across.pixels(across), rows = pool.down.pixels(down);
-  const long long channels = pool.channels.value, pitch = pool.across.extent.value * channels;
-  const T* image = x + rest * pool.down.extent.value * pitch + channel;
-
-  pb::Pack<T, N> total = {};
-  for (int row = rows.begin; row < rows.end; ++row) {
-    pb::Pack<T, N> line = {};  // a sum of sums rounds less in a large window
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+    avg_pool2d(const T* __restrict__ x, T* __restrict__ y, long long size, Pool pool,
+               int with_padding) {
+  const Place<false> place(pool);
+  if (place.output >= size) return;
+  Pack total = {};
+  for (int row = place.rows.begin; row < place.rows.end; ++row) {
+    Pack line = {};  // a sum of sums rounds less in a large window
 #pragma unroll 2
-    for (int column = columns.begin; column < columns.end; ++column) {
-      const pb::Pack<T, N> pixel = pb::load<N>(image + row * pitch + column * channels);
+    for (int column = place.columns.begin; column < place.columns.end; ++column) {
+      const Pack pixel = pb::load<N>(x + place.source + place.offset(row, column));
 #pragma unroll
       for (int i = 0; i < N; ++i) line[i] += pixel[i];
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) total[i] += line[i];
   }
-  const T count =
-      T(pool.down.counted(down, with_padding)) * T(pool.across.counted(across, with_padding));
+  const T count = T(pool.down.counted(place.down, with_padding)) *
+                  T(pool.across.counted(place.across, with_padding));
 #pragma unroll
   for (int i = 0; i < N; ++i) total[i] /= count;
-  pb::store(y + output, total);
+  pb::store(y + place.output, total);
 }
 
 // A gather too: each pixel takes its share of the windows that hold it.
-template <int N>
-__device__ __forceinline__ void gather_shares(const T* dy, T* dx, long long size, const Pool& pool,
-                                              bool with_padding) {
-  const long long output = pb::global_thread() * N;
-  if (output >= size) return;
-  long long rest = output;
-  const long long channel = pool.channels.pop(rest);
-  const Span columns = pool.across.windows(pool.across.extent.pop(rest));
-  const Span rows = pool.down.windows(pool.down.extent.pop(rest));
-  const long long channels = pool.channels.value, pitch = pool.across.positions.value * channels;
-  const T* image = dy + rest * pool.down.positions.value * pitch + channel;
-
-  pb::Pack<T, N> total = {};
-  for (int row = rows.begin; row < rows.end; ++row) {
+extern "C" __global__ void __launch_bounds__(THREADS, MIN_BLOCKS)
+    avg_pool2d_bp(const T* __restrict__ dy, T* __restrict__ dx, long long size, Pool pool,
+                  int with_padding) {
+  const Place<true> place(pool);
+  if (place.output >= size) return;
+  Pack total = {};
+  for (int row = place.rows.begin; row < place.rows.end; ++row) {
     const T height = pool.down.counted(row, with_padding);
 #pragma unroll 1
-    for (int column = columns.begin; column < columns.end; ++column) {
-      const pb::Pack<T, N> gradient = pb::load<N>(image + row * pitch + column * channels);
+    for (int column = place.columns.begin; column < place.columns.end; ++column) {
+      const Pack gradient = pb::load<N>(dy + place.source + place.offset(row, column));
       const T share = 1 / (height * pool.across.counted(column, with_padding));
 #pragma unroll
       for (int i = 0; i < N; ++i) total[i] += gradient[i] * share;
     }
   }
-  pb::store(dx + output, total);
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS)
-    max_pool2d(const T* __restrict__ x, T* __restrict__ y, long long* __restrict__ argmax,
-               long long size, Pool pool, int packed) {
-  if (packed) {
-    find_maxima<pb::PACK<T>>(x, y, argmax, size, pool);
-  } else {
-    find_maxima<1>(x, y, argmax, size, pool);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS)
-    max_pool2d_bp(const T* __restrict__ dy, const long long* __restrict__ argmax,
-                  T* __restrict__ dx, long long size, Pool pool, int packed) {
-  if (packed) {
-    gather_wins<pb::PACK<T>>(dy, argmax, dx, size, pool);
-  } else {
-    gather_wins<1>(dy, argmax, dx, size, pool);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS)
-    avg_pool2d(const T* __restrict__ x, T* __restrict__ y, long long size, Pool pool, int packed,
-               int with_padding) {
-  if (packed) {
-    find_means<pb::PACK<T>>(x, y, size, pool, with_padding);
-  } else {
-    find_means<1>(x, y, size, pool, with_padding);
-  }
-}
-
-extern "C" __global__ void __launch_bounds__(THREADS)
-    avg_pool2d_bp(const T* __restrict__ dy, T* __restrict__ dx, long long size, Pool pool,
-                  int packed, int with_padding) {
-  if (packed) {
-    gather_shares<pb::PACK<T>>(dy, dx, size, pool, with_padding);
-  } else {
-    gather_shares<1>(dy, dx, size, pool, with_padding);
-  }
+  pb::store(dx + place.output, total);
 }

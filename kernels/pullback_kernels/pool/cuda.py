@@ -2,19 +2,19 @@
 
 import functools
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from pullback_kernels.runtime.arrays import Array
-from pullback_kernels.runtime.cuda import CudaKernel
-from pullback_kernels.runtime.cuda.common import THREADS, ceil_div, is_aligned, pack_size
+from pullback_kernels.runtime.cuda.common import PackKernel, is_aligned, pack_size
 from pullback_kernels.window import Pair, Window
 
 SOURCE = Path(__file__).with_name("cuda.cu")
-FORWARD = CudaKernel(SOURCE, "max_pool2d", THREADS=THREADS)
-BACKWARD = CudaKernel(SOURCE, "max_pool2d_bp", THREADS=THREADS)
-AVERAGE = CudaKernel(SOURCE, "avg_pool2d", THREADS=THREADS)
-AVERAGE_BACKWARD = CudaKernel(SOURCE, "avg_pool2d_bp", THREADS=THREADS)
+FORWARD, BACKWARD, AVERAGE, AVERAGE_BACKWARD = (
+    PackKernel.of(SOURCE, name)
+    for name in ("max_pool2d", "max_pool2d_bp", "avg_pool2d", "avg_pool2d_bp")
+)
 
 # The structs of the same names in cuda.cu.
 DIVISOR = np.dtype([("value", "i8"), ("multiplier", "u8"), ("shift", "i8")])
@@ -31,34 +31,28 @@ POOL = np.dtype([("down", AXIS), ("across", AXIS), ("channels", DIVISOR)])
 
 
 def max_pool2d(x: Array, y: Array, argmax: Array, *, window: Window) -> None:
-    pack = pack_size(x.dtype.itemsize, is_aligned(x), x.shape[3])
-    pool = _describe(window, *x.shape[1:])
-    FORWARD[ceil_div(y.size, pack * THREADS), THREADS](x, y, argmax, y.size, pool, int(pack > 1))
+    _launch(FORWARD, (x, y, argmax), _describe(window, *x.shape[1:]))
 
 
 def max_pool2d_bp(dy: Array, argmax: Array, dx: Array, *, window: Window, image: Pair) -> None:
-    pack = pack_size(dy.dtype.itemsize, is_aligned(dy, argmax), dy.shape[3])
-    pool = _describe(window, *image, dy.shape[3])
-    blocks = ceil_div(dx.size, pack * THREADS)
-    BACKWARD[blocks, THREADS](dy, argmax, dx, dx.size, pool, int(pack > 1))
+    _launch(BACKWARD, (dy, argmax, dx), _describe(window, *dx.shape[1:]))
 
 
 def avg_pool2d(x: Array, y: Array, *, window: Window, count_include_pad: bool) -> None:
-    _launch_average(AVERAGE, x, y, _describe(window, *x.shape[1:]), count_include_pad)
+    _launch(AVERAGE, (x, y), _describe(window, *x.shape[1:]), int(count_include_pad))
 
 
 def avg_pool2d_bp(
     dy: Array, dx: Array, *, window: Window, count_include_pad: bool, image: Pair
 ) -> None:
-    _launch_average(AVERAGE_BACKWARD, dy, dx, _describe(window, *dx.shape[1:]), count_include_pad)
+    _launch(AVERAGE_BACKWARD, (dy, dx), _describe(window, *dx.shape[1:]), int(count_include_pad))
 
 
-def _launch_average(
-    kernel: CudaKernel, source: Array, target: Array, pool: Array, with_padding: bool
-) -> None:
-    pack = pack_size(source.dtype.itemsize, is_aligned(source, target), source.shape[3])
-    blocks = ceil_div(target.size, pack * THREADS)
-    kernel[blocks, THREADS](source, target, target.size, pool, int(pack > 1), int(with_padding))
+def _launch(kernel: PackKernel, arrays: tuple[Array, ...], *rest: Any) -> None:
+    """The last of the arrays is an output."""
+    source, size = arrays[0], arrays[-1].size
+    pack = pack_size(source.dtype.itemsize, is_aligned(*arrays), source.shape[3])
+    kernel.over(size, pack)(*arrays, size, *rest)
 
 
 @functools.lru_cache(maxsize=1024)

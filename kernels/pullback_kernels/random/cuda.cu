@@ -58,7 +58,7 @@ struct Share {
 
   template <class V>
   __device__ __forceinline__ void store(V* to, const pb::Pack<V, N>& pack) const {
-    if (count >= N && !pb::gap_to_aligned(to + start)) return pb::store(to + start, pack);
+    if (count >= N && !pb::gap_to_aligned(to + start)) return pb::store_whole(to + start, pack);
 #pragma unroll
     for (int i = 0; i < N; ++i) {
       if (i < count) to[start + i] = pack[i];
@@ -73,22 +73,23 @@ __device__ __forceinline__ double above_zero(u64 word) { return (double(word) + 
 
 constexpr int WORDS = pb::PACK<T>;
 
-extern "C" __global__ void __launch_bounds__(THREADS)
-    bits(const u64* __restrict__ keys, T* __restrict__ out, long long rows, long long n) {
-  const Share<WORDS> share(keys, rows, n);
+// Each element from one word: as it is, or scaled to [0, 1).
+template <bool SCALED>
+__device__ __forceinline__ void store_words(const Share<WORDS>& share, T* out) {
   pb::Pack<T> pack;
 #pragma unroll
-  for (int i = 0; i < WORDS; ++i) pack[i] = share.word(i);
+  for (int i = 0; i < WORDS; ++i) pack[i] = SCALED ? T(unit(share.word(i))) : T(share.word(i));
   share.store(out, pack);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
+    bits(const u64* __restrict__ keys, T* __restrict__ out, long long rows, long long n) {
+  store_words<false>({keys, rows, n}, out);
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS)
     uniform(const u64* __restrict__ keys, T* __restrict__ out, long long rows, long long n) {
-  const Share<WORDS> share(keys, rows, n);
-  pb::Pack<T> pack;
-#pragma unroll
-  for (int i = 0; i < WORDS; ++i) pack[i] = unit(share.word(i));
-  share.store(out, pack);
+  store_words<true>({keys, rows, n}, out);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)

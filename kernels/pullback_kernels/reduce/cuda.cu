@@ -1,7 +1,7 @@
 // Sum, maximum or minimum along one axis. OP is pb::Sum, pb::Max or pb::Min.
 //
 // Threads combine their results in a fixed tree, so every run gives the same bits.
-#include "common.cuh"
+#include "teams.cuh"
 
 using Op = OP;
 
@@ -73,7 +73,6 @@ __device__ __forceinline__ pb::Pack<T, N> walk_down(const T* column, long long a
 template <int N>
 __device__ __forceinline__ void columns(const T* x, T* out, long long slabs, long long size,
                                         long long pitch, int lanes) {
-  __shared__ pb::Pack<T, N> partial[THREADS];
   const int thread = threadIdx.x, width = THREADS / lanes, lane = thread / width;
   const long long output = (static_cast<long long>(blockIdx.x) * width + thread % width) * N;
   const bool real = output < slabs * pitch;
@@ -81,16 +80,7 @@ __device__ __forceinline__ void columns(const T* x, T* out, long long slabs, lon
 
   pb::Pack<T, N> result = walk_down<N>(x + slab * size, output - slab * pitch + lane * pitch,
                                        lanes * pitch, real ? size : 0);
-  // No two rounds write the same slots, so one barrier each is enough.
-  for (int half = THREADS / 2; half >= width; half /= 2) {
-    if (half <= thread && thread < 2 * half) partial[thread] = result;
-    __syncthreads();
-    if (thread < half) {
-      const pb::Pack<T, N> other = partial[thread + half];
-#pragma unroll
-      for (int j = 0; j < N; ++j) result[j] = Op::combine(result[j], other[j]);
-    }
-  }
+  result = pb::across_teams<Op, THREADS>(result, width);
   if (real && lane == 0) pb::store(out + output, result);
 }
 

@@ -1,102 +1,154 @@
 // Softmax, log-softmax and their gradients, along the middle axis of (outer, length, inner).
 //
 // Several threads share each line, reduce it, and then read it once more, mostly from cache, to
-// write the result. Where the line is a row, they are neighbours and move 16 bytes at a time.
-// Otherwise neighbours take neighbouring lines, and the teams of a block share the length.
+// write the result. Where the line is a row (ROWS), they are neighbours. Otherwise neighbours take
+// neighbouring lines, and the teams of a block share the length. If PACKED, they move 16 bytes at a
+// time: of one row, or of several lines.
 #include "online.cuh"
 #include "teams.cuh"
 
 constexpr int MIN_BLOCKS = sizeof(T) == 4 ? 2 : 1;
+constexpr int N = pb::PACK_IF<T, PACKED>;
+constexpr int LINES = ROWS ? 1 : N;  // value i of a pack belongs to the thread's line i % LINES
 
-// This thread's part of its line: N values at each of first, first + step, ... before end.
-template <int N>
-struct Line {
-  long long first, step, end;
-  int lanes;
-  bool is_row;
+using PerLine = pb::Pack<T, LINES>;
 
-  __device__ __forceinline__ Line(long long outer, long long length, long long inner, int lanes)
-      : lanes(lanes), is_row(inner == 1) {
-    if (is_row) {
+// This thread's part of its lines: N values at each of first, first + step, ... before end. A row
+// may also have a few values before its first whole pack and after its last.
+struct Lines {
+  long long first, step, end, start = 0;
+  int lanes, head = 0, loose = 0;
+
+  __device__ __forceinline__ Lines(const T* x, long long outer, long long length, long long inner,
+                                   int lanes)
+      : lanes(lanes) {
+    if (ROWS) {
       const pb::RowTeam team(outer, length, lanes);
-      first = team.start + team.lane * N;
+      start = team.start;
+      head = pb::least(pb::gap_to_aligned(x + start) % N, team.length);
+      loose = head + (team.length - head) % N;
+      first = start + head + team.lane * N;
       step = lanes * N;
-      end = team.start + team.length;
+      end = start + head + team.length - loose;
     } else {
-      const long long line = static_cast<long long>(blockIdx.x) * lanes + threadIdx.x % lanes;
-      const long long start = line / inner * length * inner + line % inner;
+      const long long line = (static_cast<long long>(blockIdx.x) * lanes + threadIdx.x % lanes) * N;
+      start = line / inner * length * inner + line % inner;
       first = start + threadIdx.x / lanes * inner;
       step = blockDim.x / lanes * inner;
       end = line < outer * inner ? start + length * inner : 0;
     }
   }
 
+  // Calls visit.at<M>(offset) for each pack of M values.
+  template <class Visit>
+  __device__ __forceinline__ Visit each(Visit visit) const {
+#pragma unroll 4
+    for (long long at = first; at < end; at += step) visit.template at<N>(at);
+    if constexpr (ROWS && PACKED) {
+#pragma unroll 1
+      for (int i = threadIdx.x & (lanes - 1); i < loose; i += lanes) {
+        visit.template at<1>(i < head ? start + i : end + i - head);
+      }
+    }
+    return visit;
+  }
+
   template <class Op>
-  __device__ __forceinline__ T reduce(T value) const {
-    return is_row ? pb::block_reduce<Op>(value, lanes) : pb::across_teams<Op>(value, lanes);
+  __device__ __forceinline__ PerLine reduce(PerLine own) const {
+    return ROWS ? PerLine{{pb::block_reduce<Op>(own[0], lanes)}} : pb::across_teams<Op>(own, lanes);
   }
 };
 
-__device__ __forceinline__ T strong_multiply(T a, T b) { return a == 0 || b == 0 ? T(0) : a * b; }
+struct Gatherer {
+  const T* __restrict__ x;
+  Softmax lines[LINES];
 
-template <int N>
-__device__ __forceinline__ void forward(const T* __restrict__ x, T* __restrict__ y, Line<N> line) {
-  Softmax own;
-#pragma unroll 4
-  for (long long at = line.first; at < line.end; at += line.step) own.include(pb::load<N>(x + at));
-  const T peak = line.template reduce<pb::Max>(own.peak);
-  const T sum = line.template reduce<pb::Sum>(own.total * exp(own.peak - peak));
-  const T total = sum == 0 ? T(1) : sum;  // a line that is all masked
-  const T norm = LOG ? log(total) : 1 / total;
-#pragma unroll 4
-  for (long long at = line.first; at < line.end; at += line.step) {
-    pb::Pack<T, N> pack = pb::load<N>(x + at);
+  template <int M>
+  __device__ __forceinline__ void at(long long offset) {
+    const pb::Pack<T, M> pack = pb::load<M>(x + offset);
+    if (ROWS) return lines[0].include(pack);
 #pragma unroll
-    for (int i = 0; i < N; ++i) pack[i] = LOG ? pack[i] - peak - norm : exp(pack[i] - peak) * norm;
-    pb::store(y + at, pack);
+    for (int i = 0; i < M; ++i) lines[i % LINES].include(pb::Pack<T, 1>{{pack[i]}});
   }
-}
+};
 
-template <int N>
-__device__ __forceinline__ void backward(const T* __restrict__ y, const T* __restrict__ dy,
-                                         T* __restrict__ dx, Line<N> line) {
-  pb::Pack<T, N> sums = {};
-#pragma unroll 4
-  for (long long at = line.first; at < line.end; at += line.step) {
-    const pb::Pack<T, N> given = pb::load<N>(dy + at), out = LOG ? given : pb::load<N>(y + at);
+struct Writer {
+  const T* __restrict__ x;
+  T* __restrict__ y;
+  PerLine peak, norm;
+
+  template <int M>
+  __device__ __forceinline__ void at(long long offset) const {
+    pb::Pack<T, M> pack = pb::load<M>(x + offset);
 #pragma unroll
-    for (int i = 0; i < N; ++i) sums[i] += LOG ? given[i] : strong_multiply(out[i], given[i]);
-  }
-  const T total = line.template reduce<pb::Sum>(pb::pack_reduce<pb::Sum>(sums));
-#pragma unroll 4
-  for (long long at = line.first; at < line.end; at += line.step) {
-    const pb::Pack<T, N> out = pb::load<N>(y + at);
-    pb::Pack<T, N> pack = pb::load<N>(dy + at);
-#pragma unroll
-    for (int i = 0; i < N; ++i) {
-      pack[i] = LOG ? pack[i] - strong_multiply(exp(out[i]), total)
-                    : strong_multiply(out[i], pack[i] - total);
+    for (int i = 0; i < M; ++i) {
+      const T shifted = pack[i] - peak[i % LINES];
+      pack[i] = LOG ? shifted - norm[i % LINES] : exp(shifted) * norm[i % LINES];
     }
-    pb::store(dx + at, pack);
+    pb::store(y + offset, pack);
   }
-}
+};
 
 extern "C" __global__ void __launch_bounds__(pb::MAX_TEAM, MIN_BLOCKS)
     softmax(const T* __restrict__ x, T* __restrict__ y, long long outer, long long length,
-            long long inner, int lanes, int packed) {
-  if (packed) {
-    forward(x, y, Line<pb::PACK<T>>(outer, length, 1, lanes));
-  } else {
-    forward(x, y, Line<1>(outer, length, inner, lanes));
+            long long inner, int lanes) {
+  const Lines lines(x, outer, length, inner, lanes);
+  const Gatherer own = lines.each(Gatherer{x});
+  PerLine peak, norm;
+#pragma unroll
+  for (int i = 0; i < LINES; ++i) peak[i] = own.lines[i].peak;
+  peak = lines.reduce<pb::Max>(peak);
+#pragma unroll
+  for (int i = 0; i < LINES; ++i) norm[i] = own.lines[i].total * exp(own.lines[i].peak - peak[i]);
+  norm = lines.reduce<pb::Sum>(norm);
+#pragma unroll
+  for (int i = 0; i < LINES; ++i) {
+    const T total = norm[i] == 0 ? T(1) : norm[i];  // a line that is all masked
+    norm[i] = LOG ? log(total) : 1 / total;
   }
+  lines.each(Writer{x, y, peak, norm});
 }
+
+__device__ __forceinline__ T strong_multiply(T a, T b) { return a == 0 || b == 0 ? T(0) : a * b; }
+
+struct GradientGatherer {
+  const T* __restrict__ y, * __restrict__ dy;
+  pb::Pack<T, N> sums;
+
+  template <int M>
+  __device__ __forceinline__ void at(long long offset) {
+    const pb::Pack<T, M> given = pb::load<M>(dy + offset);
+    const pb::Pack<T, M> out = LOG ? given : pb::load<M>(y + offset);
+#pragma unroll
+    for (int i = 0; i < M; ++i) sums[i] += LOG ? given[i] : strong_multiply(out[i], given[i]);
+  }
+};
+
+struct GradientWriter {
+  const T* __restrict__ y, * __restrict__ dy;
+  T* __restrict__ dx;
+  PerLine total;
+
+  template <int M>
+  __device__ __forceinline__ void at(long long offset) const {
+    const pb::Pack<T, M> out = pb::load<M>(y + offset);
+    pb::Pack<T, M> pack = pb::load<M>(dy + offset);
+#pragma unroll
+    for (int i = 0; i < M; ++i) {
+      pack[i] = LOG ? pack[i] - strong_multiply(exp(out[i]), total[i % LINES])
+                    : strong_multiply(out[i], pack[i] - total[i % LINES]);
+    }
+    pb::store(dx + offset, pack);
+  }
+};
 
 extern "C" __global__ void __launch_bounds__(pb::MAX_TEAM, MIN_BLOCKS)
     softmax_bp(const T* __restrict__ y, const T* __restrict__ dy, T* __restrict__ dx,
-               long long outer, long long length, long long inner, int lanes, int packed) {
-  if (packed) {
-    backward(y, dy, dx, Line<pb::PACK<T>>(outer, length, 1, lanes));
-  } else {
-    backward(y, dy, dx, Line<1>(outer, length, inner, lanes));
-  }
+               long long outer, long long length, long long inner, int lanes) {
+  const Lines lines(y, outer, length, inner, lanes);
+  const pb::Pack<T, N> sums = lines.each(GradientGatherer{y, dy, {}}).sums;
+  PerLine total = {};
+#pragma unroll
+  for (int i = 0; i < N; ++i) total[i % LINES] += sums[i];
+  lines.each(GradientWriter{y, dy, dx, lines.reduce<pb::Sum>(total)});
 }

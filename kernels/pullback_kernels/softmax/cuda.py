@@ -1,41 +1,42 @@
 """Launches the softmax kernels of cuda.cu."""
 
 import functools
+import itertools
 from pathlib import Path
 
 from pullback_kernels.runtime.arrays import Array
-from pullback_kernels.runtime.cuda import CudaKernel
-from pullback_kernels.runtime.cuda.common import (
-    LOADS_IN_FLIGHT,
-    THREADS,
-    ceil_div,
-    ceil_power_of_two,
-    is_aligned,
-    pack_size,
-    row_teams,
-)
+from pullback_kernels.runtime.cuda import CudaKernel, common
+from pullback_kernels.runtime.cuda.common import THREADS, ceil_div, ceil_power_of_two
 from pullback_kernels.softmax.reference import around
 
 SOURCE = Path(__file__).with_name("cuda.cu")
-FORWARD = [CudaKernel(SOURCE, "softmax", LOG=log) for log in (False, True)]
-BACKWARD = [CudaKernel(SOURCE, "softmax_bp", LOG=log) for log in (False, True)]
+KERNELS = {
+    (name, log, rows, packed): CudaKernel(SOURCE, name, LOG=log, ROWS=rows, PACKED=packed)
+    for name in ("softmax", "softmax_bp")
+    for log, rows, packed in itertools.product((False, True), repeat=3)
+}
 
-# Neighbouring lines that a block takes at least, where there are as many, so that loads coalesce.
-LEAST_LINES = 16
+# A block takes at least this much of neighbouring lines, where there is, so that loads coalesce.
+LEAST_BYTES = 64
 
 
-def _launch(kernel: CudaKernel, *arrays: Array, axis: int) -> None:
+def _launch(name: str, log: bool, *arrays: Array, axis: int) -> None:
     outer, length, inner = around(arrays[0].shape, axis)
-    itemsize = arrays[0].dtype.itemsize
+    itemsize, aligned = arrays[0].dtype.itemsize, common.is_aligned(*arrays)
     if inner == 1:
-        blocks, threads, lanes = row_teams(outer, length * itemsize)
+        pack = common.pack_size(itemsize, aligned)
+        blocks, threads, lanes = common.row_teams(outer, length * itemsize)
     else:
-        teams = ceil_power_of_two(ceil_div(length, LOADS_IN_FLIGHT))
-        lanes = max(THREADS // teams, min(ceil_power_of_two(inner), LEAST_LINES))
-        blocks, threads = ceil_div(outer * inner, lanes), THREADS
-    packed = inner == 1 and pack_size(itemsize, is_aligned(*arrays), length) > 1
-    kernel[blocks, threads](*arrays, outer, length, inner, lanes, int(packed))
+        pack = common.pack_size(itemsize, aligned, inner)
+        teams = ceil_power_of_two(ceil_div(length, common.LOADS_IN_FLIGHT))
+        least = min(ceil_power_of_two(inner // pack), LEAST_BYTES // (pack * itemsize))
+        lanes = max(THREADS // teams, least)
+        blocks, threads = ceil_div(outer * inner // pack, lanes), THREADS
+    KERNELS[name, log, inner == 1, pack > 1][blocks, threads](*arrays, outer, length, inner, lanes)
 
 
-softmax, log_softmax = (functools.partial(_launch, kernel) for kernel in FORWARD)
-softmax_bp, log_softmax_bp = (functools.partial(_launch, kernel) for kernel in BACKWARD)
+softmax, log_softmax, softmax_bp, log_softmax_bp = (
+    functools.partial(_launch, name, log)
+    for name in ("softmax", "softmax_bp")
+    for log in (False, True)
+)

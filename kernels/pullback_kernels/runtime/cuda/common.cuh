@@ -45,6 +45,10 @@ __device__ __forceinline__ long long global_thread() {
 template <class V>
 constexpr int PACK = 16 / sizeof(V);
 
+// For a kernel that is compiled with and without packs: see `PackKernel` in common.py.
+template <class V, bool IN_PACKS>
+constexpr int PACK_IF = IN_PACKS ? PACK<V> : 1;
+
 // Neighbouring values that move together. Their address must be aligned as the pack is.
 template <class V, int N = PACK<V>>
 struct alignas(N * sizeof(V) < 16 ? N * sizeof(V) : 16) Pack {
@@ -63,6 +67,20 @@ __device__ __forceinline__ Pack<V, N> load(const V* from) {
 template <int N, class V>
 __device__ __forceinline__ void store(V* to, const Pack<V, N>& pack) {
   *reinterpret_cast<Pack<V, N>*>(to) = pack;
+}
+
+// For global memory, where NVRTC would split a `store` into its values, as it does for some forms
+// of address. No load moves ahead of this store, so issue those first.
+template <int N, class V>
+__device__ __forceinline__ void store_whole(V* to, const Pack<V, N>& pack) {
+  if constexpr (sizeof pack % 16 == 0) {
+    uint4 words[sizeof pack / 16];
+    memcpy(words, &pack, sizeof pack);
+#pragma unroll
+    for (int i = 0; i < sizeof pack / 16; ++i) __stwb(reinterpret_cast<uint4*>(to) + i, words[i]);
+  } else {
+    store(to, pack);
+  }
 }
 
 // How many values lie between `address` and the next multiple of 16 bytes.

@@ -1,8 +1,11 @@
 """The host's half of common.cuh: when packs can be used, and how threads share rows."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, Self
 
 from pullback_kernels.runtime.arrays import Array
+from pullback_kernels.runtime.cuda.kernel import CudaKernel
 
 PACK_BYTES = 16
 LOADS_IN_FLIGHT = 4
@@ -26,6 +29,21 @@ def pack_size(itemsize: int, aligned: bool, *runs: int) -> int:
     """How many values a thread can move at once, if no access may straddle the end of a run."""
     size = PACK_BYTES // itemsize
     return size if aligned and all(run % size == 0 for run in runs) else 1
+
+
+class PackKernel(NamedTuple):
+    """A kernel that has a thread for each pack, for both values of its macro PACKED."""
+
+    single: CudaKernel
+    packed: CudaKernel
+
+    @classmethod
+    def of(cls, source: Path, name: str, **defines: object) -> Self:
+        defines["THREADS"] = THREADS
+        return cls(*(CudaKernel(source, name, PACKED=packed, **defines) for packed in (0, 1)))
+
+    def over(self, values: int, pack: int) -> Callable[..., None]:
+        return self[pack > 1][ceil_div(values, pack * THREADS), THREADS]
 
 
 class RowTeams(NamedTuple):

@@ -202,6 +202,10 @@ template <class Value>
 void __stcs(Value* address, Value value) {
   *address = value;
 }
+template <class Value>
+void __stwb(Value* address, Value value) {
+  *address = value;
+}
 
 #define PB_SIM_ATOMIC(name, Type, result)       \
   inline Type name(Type* address, Type value) { \

@@ -1,0 +1,248 @@
+"""Kernels bound by memory take 16 bytes at a time where they can, and are right everywhere."""
+
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from pullback_kernels.elementwise import cuda as elementwise
+from pullback_kernels.elementwise import cuda_sum
+from pullback_kernels.elementwise.formula import Formula, Step
+from pullback_kernels.elementwise.layout import Access
+from pullback_kernels.gather import cuda as gather
+from pullback_kernels.loss import cuda as loss
+from pullback_kernels.lstm import cuda as lstm
+from pullback_kernels.lstm import reference as lstm_reference
+from pullback_kernels.norm import cuda as norm
+from pullback_kernels.pool import cuda as pool
+from pullback_kernels.random import cuda as random
+from pullback_kernels.reduce import cuda as reduce
+from pullback_kernels.runtime import sim
+from pullback_kernels.runtime.cuda import CudaKernel, gpu
+from pullback_kernels.softmax import cuda as softmax
+from pullback_kernels.softmax import reference as softmax_reference
+
+every_dtype = pytest.mark.parametrize("dtype", ["float32", "float64"])
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The sources of the kernels that have run."""
+    sources, launch = [], CudaKernel._launch
+
+    def note(kernel, *args):
+        sources.append(kernel.program().code)
+        launch(kernel, *args)
+
+    monkeypatch.setattr(CudaKernel, "_launch", note)
+    return sources
+
+
+def all_have(text, sources):
+    assert sources
+    return all(text in source for source in sources)
+
+
+def normal(*shape, dtype="float32"):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def whole_numbers(*shape, dtype="float32"):
+    return np.random.default_rng(shape).integers(-4, 5, shape).astype(dtype)
+
+
+def run(xp, launcher, inputs, like, shift=0):
+    """The outputs, equal in every order. The first input lies `shift` past an aligned address."""
+    first = xp.asarray(np.concatenate([np.zeros(shift, inputs[0].dtype), inputs[0].ravel()]))
+    arrays = first[shift:].reshape(inputs[0].shape), *map(xp.asarray, inputs[1:])
+    runs = []
+    for order in sim.THREAD_ORDERS:
+        outputs = [xp.full(y.shape, 77, inputs[0].dtype) for y in like]
+        with sim.thread_order(order):
+            launcher(*arrays, *outputs)
+        runs.append([y.get() for y in outputs])
+    for first, *others in zip(*runs, strict=True):
+        assert_array_equal(others, [first] * len(others))
+    return runs[0]
+
+
+def check(xp, kernels, reference, name, inputs, shift=0, **params):
+    dtype = inputs[0].dtype
+    wide = (x.astype("float64") if x.dtype == dtype else x for x in inputs)
+    expected = getattr(reference, name)(*wide, **params)
+    expected = expected if isinstance(expected, tuple) else (expected,)
+    found = run(xp, lambda *xs: getattr(kernels, name)(*xs, **params), inputs, expected, shift)
+    for got, want in zip(found, expected, strict=True):
+        scale = abs(want[np.isfinite(want)]).max()
+        assert_allclose(got, want, rtol=0, atol=16 * np.finfo(dtype).eps * scale)
+    return found
+
+
+SOFTMAXES = [
+    ((301, 1), 0, True),
+    ((301, 2), 0, True),
+    ((301, 7), 0, True),
+    ((9, 203), 0, True),
+    ((3, 9001), 0, True),
+    ((9, 204), 1, False),
+    ((3, 5, 1028), 0, True),
+    ((3, 301, 20), 0, True),
+    ((3, 301, 20), 1, False),
+    ((3, 67, 21), 0, False),
+]
+
+
+@pytest.mark.parametrize(("shape", "shift", "packed"), SOFTMAXES, ids=str)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("softmax", "float32"), pytest.param("log_softmax", "float64", marks=pytest.mark.sampled(5))],
+)
+def test_softmax(gpu_xp, launched, name, dtype, shape, shift, packed):
+    x, dy = 3 * normal(2, *shape, dtype=dtype)
+    x[1, ..., 0] = x[2] = -np.inf
+    how = {"shift": shift, "axis": 1}
+    (y,) = check(gpu_xp, softmax, softmax_reference, name, [x], **how)
+    check(gpu_xp, softmax, softmax_reference, f"{name}_bp", [y, dy], **how)
+    assert all_have(f"#define PACKED {int(packed)}", launched)
+
+
+@pytest.mark.parametrize(
+    ("size", "shift", "packed"), [(12, 0, True), (12, 1, False), (13, 0, False)]
+)
+@pytest.mark.parametrize(
+    "dtype", ["float32", pytest.param("float64", marks=pytest.mark.sampled(3))]
+)
+def test_lstm_that_fills_the_card(gpu_xp, monkeypatch, launched, dtype, size, shift, packed):
+    monkeypatch.setattr(lstm, "multiprocessors", lambda array: 1)
+    steps, batch = 3, 101
+    z, wh = normal(steps, batch, 4 * size, dtype=dtype), normal(size, 4 * size, dtype=dtype) / 4
+    h, c = normal(2, batch, size, dtype=dtype)
+    active = normal(steps, batch) > -0.5
+    how = {"shift": shift, "reverse": True}
+    hiddens, cells, gates = check(
+        gpu_xp, lstm, lstm_reference, "lstm", [z, wh, h, c, active], **how
+    )
+    inputs = [normal(*hiddens.shape, dtype=dtype), hiddens, z, wh, cells, gates, c, active]
+    check(gpu_xp, lstm, lstm_reference, "lstm_bp", inputs, **how)
+    assert all_have(f"#define PACKED {int(packed)}", launched)
+
+    def with_one_number(dhiddens, number, *rest):
+        everywhere = (gpu_xp.broadcast_to(number, x.shape) for x in (cells, gates))
+        lstm.lstm_bp(dhiddens, *everywhere, *rest, reverse=True)
+
+    half = np.array(0.5, dtype)
+    inputs[1:3] = (np.full(x.shape, half) for x in (cells, gates))
+    expected = check(gpu_xp, lstm, lstm_reference, "lstm_bp", inputs, **how)
+    found = run(gpu_xp, with_one_number, [inputs[0], half, *inputs[3:]], expected, shift)
+    for got, want in zip(found, expected, strict=True):
+        assert_array_equal(got, want)
+
+
+@every_dtype
+@pytest.mark.parametrize(("width", "shift", "packed"), [(20, 0, True), (20, 1, False)])
+def test_scatter_add(gpu_xp, launched, dtype, width, shift, packed):
+    rows = np.random.default_rng(0).permutation(np.repeat([4, 0, 1, 6], [200, 64, 1, 67]))
+    values, expected = whole_numbers(len(rows), width, dtype=dtype), np.zeros((7, width))
+    np.add.at(expected, rows, values)
+
+    def launch(*arrays):
+        gather.scatter_add(*arrays, shape=expected.shape)
+
+    assert_array_equal(run(gpu_xp, launch, [values, rows], [expected], shift), [expected])
+    assert all_have(f"#define PACKED {int(packed)}", launched[-2:])
+
+
+def product(dtype, outputs):
+    """Of x and y, and then of that and x."""
+    dtype = np.dtype(dtype)
+    steps = [Step("multiply", (0, 1), dtype), Step("multiply", (2, 0), dtype)]
+    return Formula("product", (dtype, dtype), steps, outputs)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "other", "shift", "width"),
+    [
+        ("float32", (7, 101), (7, 101), 0, 4),
+        ("float32", (7, 101), (7, 101), 1, 1),
+        ("float32", (7, 102), (102,), 0, 2),
+        ("int8", (7, 1001), (7, 1001), 0, 16),
+        ("int16", (7, 104), (7, 1), 0, 8),
+    ],
+)
+def test_elementwise(gpu_xp, launched, dtype, shape, other, shift, width):
+    x, y = whole_numbers(*shape, dtype=dtype), whole_numbers(*other, dtype=dtype) + 1
+    formula = product(dtype, (3,))
+    found = run(gpu_xp, lambda *arrays: elementwise.run(formula, *arrays), [x, y], [x], shift)
+    assert_array_equal(found, [x * y * x])
+    assert all_have(f"process<{width}>(element", launched)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape", "axes", "shift", "width"),
+    [
+        ("float32", (1501, 36), (0,), 0, 4),
+        ("float32", (9, 1100), (0,), 0, 4),
+        ("float32", (301, 4), (0,), 0, 4),
+        ("float32", (301, 12), (1,), 0, 4),
+        ("float32", (7, 1100), (1,), 0, 4),
+        ("float32", (3, 20_004), (1,), 0, 4),
+        ("float32", (501, 36), (0, 1), 0, 4),
+        ("float32", (1501, 36), (0,), 1, 1),
+        ("float32", (1501, 7), (0,), 0, 1),
+        ("float32", (7, 5001), (1,), 0, 1),
+        ("float64", (301, 38), (0,), 0, 2),
+        ("float64", (38, 302), (1,), 0, 2),
+    ],
+    ids=str,
+)
+def test_elementwise_and_sum(gpu_xp, launched, dtype, shape, axes, shift, width):
+    x, y = whole_numbers(*shape, dtype=dtype), whole_numbers(shape[1], dtype=dtype)
+    formula, expected = product(dtype, (2, 3)), [x * y, (x * y * x).sum(axes)]
+
+    def launch(*arrays):
+        cuda_sum.run(formula, shape, axes, *arrays)
+
+    for got, want in zip(run(gpu_xp, launch, [x, y], expected, shift), expected, strict=True):
+        assert_array_equal(got, want)
+    assert f"constexpr int N = {width};" in launched[0]
+
+
+READS, WRITES, BOTH = {"ld"}, {"st"}, {"ld", "st"}
+PLAIN = (Access.CONTIGUOUS,) * 2
+WIDE = [
+    (elementwise.kernel(product("float32", (3,)), PLAIN, 1, 4, False), BOTH),
+    (cuda_sum.kernel(product("float32", (2, 3)), PLAIN, 1, False, 4), BOTH),
+    (reduce.SUM.rows, READS),
+    (reduce.SUM.columns, BOTH),
+    (norm.LAYER.forward, BOTH),
+    (norm.LAYER.backward, BOTH),
+    (norm.BATCH_BP.take_sums, READS),
+    (norm.BATCH_BP.write, BOTH),
+    *((kernel, BOTH) for (_, log, _, packed), kernel in softmax.KERNELS.items() if packed and log),
+    (loss.FORWARD, READS),
+    (loss.BACKWARD, BOTH),
+    *((k.packed, BOTH) for k in (pool.FORWARD, pool.BACKWARD, pool.AVERAGE, pool.AVERAGE_BACKWARD)),
+    *((k.packed, BOTH) for k in (lstm.FORWARD, lstm.BACKWARD, gather.SUM_CARRIES, gather.SUM_RUNS)),
+    (gather.EMBEDDING[16], BOTH),
+    (gather.WRITE_ROWS[16], BOTH),
+    *((random.KERNELS[name], WRITES) for name in ("bits", "uniform", "normal")),
+    (random.KERNELS["dropout"], BOTH),
+]
+
+
+@pytest.mark.sampled(4)
+@pytest.mark.parametrize(("kernel", "wide"), WIDE, ids=[kernel.name for kernel, _ in WIDE])
+def test_the_compiler_keeps_packs_whole(kernel, wide):
+    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
+    try:
+        _, program = nvrtc.nvrtcCreateProgram(kernel.program().code.encode(), b"k.cu", 0, [], [])
+    except RuntimeError:
+        pytest.skip("needs NVRTC")
+    options = [option.encode() for option in (*gpu.COMPILER_OPTIONS, "-arch=compute_90")]
+    nvrtc.nvrtcCompileProgram(program, len(options), options)
+    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+    nvrtc.nvrtcGetPTX(program, ptx)
+    nvrtc.nvrtcDestroyProgram(program)
+    body = ptx.decode().split(f".entry {kernel.name}(")[1].split(".entry")[0]
+    assert wide <= set(re.findall(r"\b(ld|st)\.global(?:\.nc|\.wb)?\.(?:v4\.\w32|v2\.\w64)", body))
