@@ -21,7 +21,7 @@ from pullback_kernels.conv import cuda as conv
 from pullback_kernels.conv import cuda_implicit, cuda_mma
 from pullback_kernels.conv.cuda_problem import Pass
 from pullback_kernels.elementwise import cuda as generator
-from pullback_kernels.elementwise import cuda_epilogue, cuda_sum
+from pullback_kernels.elementwise import cuda_epilogue, cuda_sets, cuda_sum
 from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.elementwise.layout import Access
 from pullback_kernels.runtime.cuda import CudaKernel, gpu
@@ -80,6 +80,8 @@ def generated_kernels() -> Iterator[CudaKernel]:
     for ndim, width, huge in itertools.product((1, 3), (1, 2), (False, True)):
         yield generator.kernel(widest, mixed, ndim, width, huge)
         yield cuda_sum.kernel(widest, mixed, ndim, huge)
+    flat = tuple(Access.CONTIGUOUS if i < 4 else Access.UNIFORM for i in range(len(widest.inputs)))
+    yield cuda_sets.kernel(widest, flat, 2, cuda_sets.MOST_SETS)
 
 
 def _formulas() -> list[Formula]:

@@ -109,6 +109,10 @@ def _fusable_steps(node: Node) -> int | None:
     return len(formula.steps)
 
 
+def has_generated_kernel(node: Node) -> bool:
+    return _has_kernels(node) and _fusable_steps(node) is not None
+
+
 def _has_kernels(node: Node) -> bool:
     device, which = node.outputs[0].device, node.settings.get("kernels", settings.current().kernels)
     return which != "reference" and device is not None and device.can_run_kernels()

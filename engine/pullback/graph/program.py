@@ -15,6 +15,7 @@ from pullback.graph.body import Body, Node, Value
 from pullback.graph.frame import Frame, replays_on
 from pullback.graph.fusion import fused
 from pullback.graph.simplify import compiled_plan
+from pullback.graph.updates import with_updates_merged
 
 # With fewer kernels, recording them saves less than staging their arrays costs.
 LEAST_KERNELS_TO_STAGE = 4
@@ -41,7 +42,7 @@ class Program:
         successors: Mapping[int, int] | None = None,
         variables: Collection[int] = (),
     ) -> None:
-        self.body = _host_work_first(fused(body))
+        self.body = _host_work_first(with_updates_merged(fused(body)))
         self._kernels = settings.current().kernels
         self.plans = [self._plan(node) for node in self.body.nodes]
         replaced = {body.outputs[out]: body.inputs[i] for out, i in (successors or {}).items()}
