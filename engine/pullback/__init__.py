@@ -339,6 +339,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "onnx",
     "optim",
     "pad",
     "permute_dims",
@@ -348,6 +349,7 @@ __all__ = [
     "precision",
     "prod",
     "profile",
+    "quant",
     "random",
     "real",
     "reciprocal",
@@ -379,6 +381,7 @@ __all__ = [
     "tan",
     "tanh",
     "tensordot",
+    "tflite",
     "tile",
     "tril",
     "triu",
@@ -428,7 +431,10 @@ _LAZY = {
     "fft": "pullback.fft",
     "io": "pullback.io",
     "linalg": "pullback.linalg",
+    "onnx": "pullback.onnx",
+    "quant": "pullback.quant",
     "random": "pullback.random",
+    "tflite": "pullback.tflite",
     "load": "pullback.io.checkpoints",
     "save": "pullback.io.checkpoints",
     "CudaKernel": "pullback_kernels.runtime.cuda",
@@ -439,7 +445,7 @@ _LAZY = {
 }
 
 if _typing.TYPE_CHECKING:
-    from pullback import fft, io, linalg, nn, optim, random
+    from pullback import fft, io, linalg, nn, onnx, optim, quant, random, tflite
     from pullback.graph.control import cond, scan, while_loop
     from pullback.graph.graph import Graph, make_graph
     from pullback.graph.jit import jit
