@@ -17,9 +17,6 @@ from pullback import devices
 
 Row = dict[str, Any]
 
-# Long enough for the previous contender's threads to stop spinning. OpenBLAS's take the longest.
-SETTLE_SECONDS = 0.2
-
 
 def parser(description: str | None) -> argparse.ArgumentParser:
     made = argparse.ArgumentParser(description=description)
@@ -52,8 +49,17 @@ def load_torch(device: str) -> Any:
     return torch if device == "cpu" or torch.cuda.is_available() else None
 
 
+def settle() -> None:
+    """Waits until the last contender's threads have stopped spinning, or for half a second."""
+    for _ in range(50):
+        before = time.process_time()
+        time.sleep(0.01)
+        if time.process_time() - before < 0.002:
+            return
+
+
 def race(
-    contenders: Mapping[str, Callable[[], Any]], device: str, rounds: int, seconds: float = 0.08
+    contenders: Mapping[str, Callable[[], Any]], device: str, rounds: int, seconds: float = 0.05
 ) -> dict[str, float]:
     """Seconds for one call of each: the median over rounds, in which they take turns."""
     wait = devices.find(device).synchronize
@@ -65,13 +71,14 @@ def race(
         for _ in range(calls):
             run()
         wait()
-        return (time.perf_counter() - start) / calls
+        elapsed = time.perf_counter() - start
+        settle()
+        return elapsed / calls
 
     calls = {name: max(2, int(seconds / timed(run, 2))) for name, run in contenders.items()}
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for _ in range(rounds):
         for name, run in contenders.items():
-            time.sleep(SETTLE_SECONDS)
             times[name].append(timed(run, calls[name]))
     return {name: statistics.median(each) for name, each in times.items()}
 

@@ -89,7 +89,7 @@ def measure(case: Case, ceiling: tuple[int, str, Run], torch: Any, options: Any)
 
 def main() -> None:
     parser = harness.parser(__doc__)
-    parser.add_argument("--only", default="", help="run the rows whose name holds this")
+    parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of rows to run")
     options = parser.parse_args()
     torch = harness.load_torch(options.device)
     copy = fastest(copies(options.device, torch), options.device)
@@ -97,7 +97,7 @@ def main() -> None:
     rows = [
         measure(case, copy if case.bytes else sgemm, torch, options)
         for case in all_cases()
-        if options.only in case.name
+        if any(part in case.name for part in options.only)
     ]
     facts = {"torch": torch and torch.__version__, "copy by": copy[1], "SGEMM by": sgemm[1]}
     harness.report(rows, options, **facts)

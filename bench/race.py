@@ -27,7 +27,7 @@ ENGINES = {
     "jax": ("jax", True),
 }
 STEPS_COMPARED = 4
-ROUND_SECONDS = 0.3
+ROUND_SECONDS = 0.15
 
 
 def make_step(engine: str, workload: str, sizes: dict[str, int], device: str) -> Any:
@@ -49,6 +49,7 @@ def _serve(pipe: Connection, *what: Any) -> None:
         while (elapsed := time.perf_counter() - start) < ROUND_SECONDS or not count:
             step()
             count += 1
+        harness.settle()
         pipe.send(elapsed / count)
     pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
 
@@ -75,7 +76,6 @@ def race(workload: str, options: Any) -> harness.Row:
     times: dict[str, list[float]] = {e: [] for e in pipes if row[f"{e} ms"] is None}
     for _ in range(options.rounds):
         for engine, each in times.items():
-            time.sleep(harness.SETTLE_SECONDS)
             pipes[engine].send(True)
             each.append(pipes[engine].recv())
     medians = {engine: 1e3 * statistics.median(each) for engine, each in times.items()}

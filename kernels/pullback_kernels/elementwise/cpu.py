@@ -18,6 +18,7 @@ from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.elementwise.layout import Access, Layout, Shape, Strided, collapse
 from pullback_kernels.runtime.cpu import host, native, pool, simd
 from pullback_kernels.runtime.cpu.launches import launch
+from pullback_kernels.runtime.cpu.lines import READ_AHEAD, Place
 from pullback_kernels.runtime.cpu.pointers import Pointer, gather, load, pointer_to, store
 from pullback_kernels.runtime.cpu.simd import INT64, Local, Value
 
@@ -25,6 +26,9 @@ from pullback_kernels.runtime.cpu.simd import INT64, Local, Value
 LEAST_WORK = 1 << 16
 # Tasks start on a multiple of this many elements, so they share no cache line.
 GRAIN = 64
+# A longer formula has work enough to overlap within one vector, and no registers for a second.
+MOST_STEPS_ABREAST = 32
+_POLYNOMIALS = frozenset({"erf", "erfc", "exp", "expm1", "log", "log1p", "tanh"})
 
 
 def supports(formula: Formula) -> bool:
@@ -105,6 +109,9 @@ class Loop:
         self.lanes = host.lanes(
             4 if any(d.itemsize <= 4 for d in formula.dtypes if d.kind != "b") else 8
         )
+        # A polynomial is a long chain of dependent steps, and leaves no time to wait for memory.
+        self.is_slow = any(step.primitive in _POLYNOMIALS for step in formula.steps.values())
+        self.lanes *= 2 if self.is_slow and len(formula.steps) <= MOST_STEPS_ABREAST else 1
         dtypes = (*formula.inputs, *formula.output_dtypes)
         self.arrays = [
             Pointer((words + i).ir, dtype)
@@ -168,6 +175,7 @@ class Loop:
             if self.access[i] is Access.REPEATED:
                 values[i] = start[0]
             elif self.access[i] is Access.CONTIGUOUS:
+                self.fetch(start + column)
                 values[i] = load(start + column, lanes, count)
             else:
                 values[i] = gather(
@@ -178,4 +186,9 @@ class Loop:
 
     def write(self, results: list[Value], position: Value, count: Value | None) -> None:
         for out, result in zip(self.arrays[len(self.access) :], results, strict=False):
+            self.fetch(out + position)
             store(out + position, result, count)
+
+    def fetch(self, start: Pointer) -> None:
+        if self.is_slow:
+            Place(READ_AHEAD, self.lanes).prefetch(start)

@@ -12,7 +12,7 @@ from pullback_kernels.runtime.cpu.launches import require_within
 from pullback_kernels.runtime.cpu.lines import Row, boxed
 from pullback_kernels.runtime.cpu.simd import fma, select
 from pullback_kernels.runtime.cpu.vector_math import log
-from pullback_kernels.softmax.cpu import total_weight
+from pullback_kernels.softmax.cpu import total_weight, vectors_abreast
 
 Array = NDArray[Any]
 
@@ -33,7 +33,8 @@ def cross_entropy_bp(
 def _launch(kernel: Any, smoothing: float, logits: Array, labels: Array, *rest: Array) -> None:
     tasks = pool.task_count(logits.size, LEAST_WORK)
     sizes = tasks, labels.size, logits.shape[-1]
-    kernel(host.lanes(logits.itemsize))(tasks, *sizes, boxed(smoothing), logits, labels, *rest)
+    lanes = host.lanes(logits.itemsize) * vectors_abreast(logits.shape[-1])
+    kernel(lanes)(tasks, *sizes, boxed(smoothing), logits, labels, *rest)
 
 
 @specialized

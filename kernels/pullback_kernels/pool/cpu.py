@@ -5,16 +5,18 @@ from the windows that hold it, so no two tasks write the same place and the argm
 compared, never becomes an address.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 from numpy.typing import NDArray
 
 from pullback_kernels.runtime.cpu import host, pool, simd
-from pullback_kernels.runtime.cpu.jit import helper
-from pullback_kernels.runtime.cpu.kernel import share, specialized
-from pullback_kernels.runtime.cpu.pointers import load, store
-from pullback_kernels.runtime.cpu.simd import lane_numbers, select, splat
+from pullback_kernels.runtime.cpu.kernel import EmittedKernel
+from pullback_kernels.runtime.cpu.lines import READ_AHEAD, Place, Row
+from pullback_kernels.runtime.cpu.pointers import Pointer
+from pullback_kernels.runtime.cpu.simd import Local, Value, loop, maximum, minimum, select
 from pullback_kernels.window import Pair, Window
 
 Array = NDArray[Any]
@@ -23,168 +25,183 @@ LEAST_WORK = 1 << 14
 
 
 class _Geometry(NamedTuple):
-    images: int
-    height: int
-    width: int
-    channels: int
-    rows: int
-    columns: int
-    window_height: int
-    window_width: int
-    row_stride: int
-    column_stride: int
-    top: int
-    left: int
-    tasks: int
+    images: Any
+    height: Any
+    width: Any
+    channels: Any
+    rows: Any
+    columns: Any
+    window_height: Any
+    window_width: Any
+    row_stride: Any
+    column_stride: Any
+    top: Any
+    left: Any
+    tasks: Any
+
+    def lines(self, task: Value, each: Value) -> Iterator[tuple[Value, Value]]:
+        """This task's share of `each` lines of every image: the image, and the line in it."""
+        for line in loop(*(self.images * each * (task + i) // self.tasks for i in (0, 1))):
+            yield line // each, line % each
+
+    def down(self, row: Value) -> tuple[Value, Value]:
+        """The range of pixels that a row of windows covers."""
+        first = row * self.row_stride - self.top
+        return maximum(first, 0), minimum(first + self.window_height, self.height)
+
+    def across(self, column: Value) -> tuple[Value, Value]:
+        first = column * self.column_stride - self.left
+        return maximum(first, 0), minimum(first + self.window_width, self.width)
+
+    def places(self, like: Pointer) -> Iterator[Place]:
+        return Row(self.channels, host.lanes(like.dtype.itemsize)).places()
+
+
+class _Spot(NamedTuple):
+    """One window: where its result lies, and the ranges of its pixels."""
+
+    result: Value
+    down: tuple[Value, Value]
+    across: tuple[Value, Value]
+
+    def divisor(self, g: _Geometry, counts_padding: Value) -> Value:
+        pixels = (self.down[1] - self.down[0]) * (self.across[1] - self.across[0])
+        return select(counts_padding != 0, g.window_height * g.window_width, pixels)
 
 
 def max_pool2d(x: Array, y: Array, argmax: Array, *, window: Window) -> None:
-    geometry = _geometry(x, y, window)
-    _forward(host.lanes(x.itemsize))(geometry.tasks, x, y, argmax, geometry)
+    _launch(_max_pool, (_index_type(x),), x, y, window, x, y, argmax)
 
 
 def max_pool2d_bp(dy: Array, argmax: Array, dx: Array, *, window: Window, image: Pair) -> None:
-    geometry = _geometry(dx, dy, window)
-    _backward(host.lanes(dy.itemsize))(geometry.tasks, dy, argmax, dx, geometry)
+    _launch(_max_pool_bp, (_index_type(dx), _tiles(window, dx, dy)), dx, dy, window, dy, argmax, dx)
 
 
 def avg_pool2d(x: Array, y: Array, *, window: Window, count_include_pad: bool) -> None:
-    geometry = _geometry(x, y, window)
-    _average(host.lanes(x.itemsize))(geometry.tasks, x, y, geometry, int(count_include_pad))
+    _launch(_avg_pool, (), x, y, window, x, y, int(count_include_pad))
 
 
 def avg_pool2d_bp(
     dy: Array, dx: Array, *, window: Window, count_include_pad: bool, image: Pair
 ) -> None:
-    geometry = _geometry(dx, dy, window)
-    _spread(host.lanes(dy.itemsize))(geometry.tasks, dy, dx, geometry, int(count_include_pad))
+    _launch(_avg_pool_bp, (_tiles(window, dx, dy),), dx, dy, window, dy, dx, int(count_include_pad))
 
 
-def _geometry(x: Array, y: Array, window: Window) -> _Geometry:
+def _launch(emit: Any, constants: Any, x: Array, y: Array, window: Window, *args: Any) -> None:
     (top, _), (left, _) = window.padding
     tasks = pool.task_count(x.size, LEAST_WORK)
     fields = (*x.shape, *y.shape[1:3], *window.size, *window.stride, top, left, tasks)
-    return _Geometry._make(fields)
+    _kernel(emit, *constants)(tasks, _Geometry._make(fields), *args)
 
 
-@specialized
-def _forward(lanes: int) -> Callable[..., None]:
-    def max_pool(task: int, scratch: Any, x: Any, y: Any, argmax: Any, g: _Geometry) -> None:
-        first, end = share(task, g.tasks, g.images * g.rows)
-        for line in range(first, end):
-            image = x + line // g.rows * g.height * g.width * g.channels
-            top = line % g.rows * g.row_stride - g.top
-            top, bottom = max(top, 0), min(top + g.window_height, g.height)
-            for column in range(g.columns):
-                left = column * g.column_stride - g.left
-                left, right = max(left, 0), min(left + g.window_width, g.width)
-                out = (line * g.columns + column) * g.channels
-                for c in range(0, g.channels, lanes):
-                    count = g.channels - c
-                    at = (top * g.width + left) * g.channels + c
-                    best, where = load(image + at, lanes, count), splat(at, lanes)
-                    for h in range(top, bottom):
-                        for w in range(left + (h == top), right):
-                            at = (h * g.width + w) * g.channels + c
-                            new = load(image + at, lanes, count)
-                            wins = ~(new <= best) & (best == best)
-                            best, where = select(wins, new, best), select(wins, at, where)
-                    store(y + out + c, best, count)
-                    store(argmax + out + c, where + lane_numbers(lanes), count)
-
-    return max_pool
+@functools.cache
+def _kernel(emit: Callable[..., None], *constants: Any) -> EmittedKernel:
+    return EmittedKernel(functools.partial(emit, *constants), constants, emit.__name__.strip("_"))
 
 
-@specialized
-def _backward(lanes: int) -> Callable[..., None]:
-    def max_pool_bp(task: int, scratch: Any, dy: Any, argmax: Any, dx: Any, g: _Geometry) -> None:
-        first, end = share(task, g.tasks, g.images * g.height)
-        span = g.width * g.channels
-        for line in range(first, end):
-            image, h = line // g.height, line % g.height
-            target = dx + line * span
-            for i in range(0, span, lanes):
-                store(target + i, splat(0, lanes), span - i)
-            first_row = max((h + g.top - g.window_height) // g.row_stride + 1, 0)
-            for row in range(first_row, min((h + g.top) // g.row_stride + 1, g.rows)):
-                for column in range(g.columns):
-                    left = column * g.column_stride - g.left
-                    left, right = max(left, 0), min(left + g.window_width, g.width)
-                    source = ((image * g.rows + row) * g.columns + column) * g.channels
-                    for c in range(0, g.channels, lanes):
-                        count = g.channels - c
-                        slope = load(dy + source + c, lanes, count)
-                        where = load(argmax + source + c, lanes, count) - lane_numbers(lanes)
-                        for w in range(left, right):
-                            at = w * g.channels + c
-                            mine = select(where == h * span + at, slope, 0)
-                            store(target + at, load(target + at, lanes, count) + mine, count)
-
-    return max_pool_bp
+def _index_type(images: Array) -> np.dtype[Any]:
+    """Indices as narrow as the values take half the registers."""
+    return np.dtype("i4" if images[0].size < 1 << 30 and images.itemsize == 4 else "i8")
 
 
-@helper
-def _pixels(position: int, stride: int, padding: int, size: int, extent: int) -> tuple[int, int]:
-    """Along one axis, the range of pixels in the window at a position."""
-    first = position * stride - padding
-    return max(first, 0), min(first + size, extent)
+def _tiles(window: Window, x: Array, y: Array) -> bool:
+    """Whether each pixel is in exactly one window."""
+    reach = (
+        n * size - pad[0]
+        for n, size, pad in zip(y.shape[1:3], window.size, window.padding, strict=True)
+    )
+    return window.size == window.stride and all(map(int.__ge__, reach, x.shape[1:3]))
 
 
-@helper
-def _divisor(g: _Geometry, counts_padding: int, pixels: int) -> int:
-    return g.window_height * g.window_width if counts_padding else pixels
+def _windows(task: Value, g: _Geometry) -> Iterator[tuple[Value, _Spot]]:
+    """This task's windows, each with the start of its image."""
+    for image, row in g.lines(task, g.rows):
+        for column in loop(0, g.columns):
+            result = ((image * g.rows + row) * g.columns + column) * g.channels
+            yield (
+                image * g.height * g.width * g.channels,
+                _Spot(result, g.down(row), g.across(column)),
+            )
 
 
-@simd.primitive
-def _zeros(like: Any, lanes: int) -> Any:
-    return simd.constant(0, like.dtype, lanes)
+def _max_pool(
+    index: Any, task: Value, _: Any, g: _Geometry, x: Pointer, y: Pointer, argmax: Pointer
+) -> None:
+    for start, spot in _windows(task, g):
+        corner = (spot.down[0] * g.width + spot.across[0]) * g.channels
+        for at in g.places(x):
+            best = Local(at.load(x + start + corner))
+            where = Local(simd.splat(corner.astype(index), at.lanes))
+            at.prefetch(x + start + corner + g.width * g.channels * g.row_stride)
+            for h in loop(*spot.down):
+                for w in loop(spot.across[0] + (h == spot.down[0]), spot.across[1]):
+                    pixel = (h * g.width + w) * g.channels
+                    at.prefetch(x + start + pixel + g.width * g.channels * g.row_stride)
+                    new = at.load(x + start + pixel)
+                    wins = ~(new <= best.value) & (best.value == best.value)
+                    best.value = select(wins, new, best.value)
+                    where.value = select(wins, pixel.astype(index), where.value)
+            for out in y, argmax:
+                at.prefetch(out + spot.result + READ_AHEAD // 2)
+            at.store(y + spot.result, best.value)
+            at.store(
+                argmax + spot.result, where.value + simd.lane_numbers(at.lanes, index) + at.offset
+            )
 
 
-@specialized
-def _average(lanes: int) -> Callable[..., None]:
-    def avg_pool(task: int, scratch: Any, x: Any, y: Any, g: _Geometry, with_pad: int) -> None:
-        first, end = share(task, g.tasks, g.images * g.rows)
-        for line in range(first, end):
-            image = x + line // g.rows * g.height * g.width * g.channels
-            top, bottom = _pixels(line % g.rows, g.row_stride, g.top, g.window_height, g.height)
-            for column in range(g.columns):
-                left, right = _pixels(column, g.column_stride, g.left, g.window_width, g.width)
-                divisor = _divisor(g, with_pad, (bottom - top) * (right - left))
-                out = y + (line * g.columns + column) * g.channels
-                for c in range(0, g.channels, lanes):
-                    count, total = g.channels - c, _zeros(x, lanes)
-                    for h in range(top, bottom):
-                        across = _zeros(x, lanes)  # a sum of sums rounds less in a large window
-                        for w in range(left, right):
-                            across += load(image + (h * g.width + w) * g.channels + c, lanes, count)
-                        total += across
-                    store(out + c, total / divisor, count)
-
-    return avg_pool
+def _avg_pool(task: Value, _: Any, g: _Geometry, x: Pointer, y: Pointer, with_pad: Value) -> None:
+    for start, spot in _windows(task, g):
+        for at in g.places(x):
+            total = Local(zero := simd.constant(0, x.dtype, at.lanes))
+            for h in loop(*spot.down):
+                across = Local(zero)  # a sum of sums rounds less in a large window
+                for w in loop(*spot.across):
+                    across.value += at.load(x + start + (h * g.width + w) * g.channels)
+                total.value += across.value
+            at.store(y + spot.result, total.value / spot.divisor(g, with_pad))
 
 
-@specialized
-def _spread(lanes: int) -> Callable[..., None]:
-    def avg_pool_bp(task: int, scratch: Any, dy: Any, dx: Any, g: _Geometry, with_pad: int) -> None:
-        first, end = share(task, g.tasks, g.images * g.height)
-        span = g.width * g.channels
-        for line in range(first, end):
-            image, h = line // g.height, line % g.height
-            target = dx + line * span
-            for i in range(0, span, lanes):
-                store(target + i, _zeros(dx, lanes), span - i)
-            first_row = max((h + g.top - g.window_height) // g.row_stride + 1, 0)
-            for row in range(first_row, min((h + g.top) // g.row_stride + 1, g.rows)):
-                top, bottom = _pixels(row, g.row_stride, g.top, g.window_height, g.height)
-                for column in range(g.columns):
-                    left, right = _pixels(column, g.column_stride, g.left, g.window_width, g.width)
-                    divisor = _divisor(g, with_pad, (bottom - top) * (right - left))
-                    source = dy + ((image * g.rows + row) * g.columns + column) * g.channels
-                    for c in range(0, g.channels, lanes):
-                        count = g.channels - c
-                        part = load(source + c, lanes, count) / divisor
-                        for w in range(left, right):
-                            at = target + w * g.channels + c
-                            store(at, load(at, lanes, count) + part, count)
+def _spread(
+    tiles: bool, task: Value, g: _Geometry, dx: Pointer, shares: Callable[[_Spot, Place], Any]
+) -> None:
+    """`shares` gives a function from where a pixel lies in its image to its part of the window."""
+    span = g.width * g.channels
+    for image, h in g.lines(task, g.height):
+        line = dx + (image * g.height + h) * span
+        for at in () if tiles else Row(span, host.lanes(dx.dtype.itemsize)).places():
+            at.store(line, simd.constant(0, dx.dtype))
+        first_row = maximum(h + g.top - g.window_height + g.row_stride, 0) // g.row_stride
+        for row in loop(first_row, minimum((h + g.top) // g.row_stride + 1, g.rows)):
+            for column in loop(0, g.columns):
+                result = ((image * g.rows + row) * g.columns + column) * g.channels
+                spot = _Spot(result, g.down(row), g.across(column))
+                for at in g.places(dx):
+                    share = shares(spot, at)
+                    for w in loop(*spot.across):
+                        at.prefetch(line + w * g.channels + READ_AHEAD)
+                        write = at.store if tiles else at.add
+                        write(line + w * g.channels, share(h * span + w * g.channels))
 
-    return avg_pool_bp
+
+def _max_pool_bp(
+    index: Any, tiles: bool, task: Value, _: Any, g: _Geometry, dy: Pointer, argmax: Pointer,
+    dx: Pointer,
+) -> None:  # fmt: skip
+    def shares(spot: _Spot, at: Place) -> Any:
+        for given in dy, argmax:
+            at.prefetch(given + spot.result + g.columns * g.channels)
+        slope, found = at.load(dy + spot.result), at.load(argmax + spot.result).astype(index)
+        pixels = found - simd.lane_numbers(at.lanes, index) - at.offset
+        return lambda pixel: select(pixels == pixel, slope, 0)
+
+    _spread(tiles, task, g, dx, shares)
+
+
+def _avg_pool_bp(
+    tiles: bool, task: Value, _: Any, g: _Geometry, dy: Pointer, dx: Pointer, with_pad: Value
+) -> None:
+    def shares(spot: _Spot, at: Place) -> Any:
+        part = at.load(dy + spot.result) / spot.divisor(g, with_pad)
+        return lambda pixel: part
+
+    _spread(tiles, task, g, dx, shares)

@@ -20,12 +20,17 @@ from pullback_kernels.runtime.cpu.vector_math import exp, log
 from pullback_kernels.softmax.reference import around
 
 LEAST_WORK = 1 << 13
-STRIP_VECTORS = 2
+STRIP_VECTORS = 4
+
+
+def vectors_abreast(length: int) -> int:
+    """On a long row, two exponentials at a time hide each other's latency."""
+    return 2 if length >= 128 else 1
 
 
 def _launch(name: str, first: NDArray[Any], *rest: NDArray[Any], axis: int) -> None:
     outer, length, inner = around(first.shape, axis)
-    lanes = host.lanes(first.itemsize) * (1 if inner == 1 else STRIP_VECTORS)
+    lanes = host.lanes(first.itemsize) * (vectors_abreast(length) if inner == 1 else STRIP_VECTORS)
     lines = outer * -(-inner // lanes)
     tasks = min(pool.task_count(first.size, LEAST_WORK), lines)
     # A forward pass has no `dy`, and gets its output in that place too.

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from pullback_kernels.elementwise import error_function
-from pullback_kernels.runtime.cpu import simd
+from pullback_kernels.runtime.cpu import host, simd
 from pullback_kernels.runtime.cpu.simd import Value, fma, primitive, select
 
 _LN2 = Fraction("0.6931471805599453094172321214581765680755")
@@ -70,9 +70,10 @@ def _power_of_two(n: Value, like: Value) -> Value:
     return ((n + (info.maxexp - 1)) << info.nmant).view(like.dtype)
 
 
-def _exp_parts(x: Value, low: float, high: float) -> tuple[Value, Value]:
+def _exp_parts(x: Value, low: float | None, high: float) -> tuple[Value, Value]:
     """(n, q) with exp(x) = 2**n * (1 + q), for x clamped to [low, high]."""
-    x = select(x < low, low, select(x > high, high, x))
+    x = select(x > high, high, x)
+    x = x if low is None else select(x < low, low, x)
     whole, n = _nearest_integer(x, 1 / math.log(2))
     head, tail = _split(_LN2, 12 if _single(x) else 32)
     r = fma(whole, -tail, fma(whole, -head, x))
@@ -85,10 +86,20 @@ def exp(x: Any) -> Any:
     low, high = (-104.0, 89.0) if _single(x) else (-746.0, 710.0)
     # Arithmetic that underflows takes a slow path in hardware, so such lanes sit it out.
     vanishes = x < low
-    n, q = _exp_parts(select(vanishes, 0, x), low, high)
-    # Two factors, so that results may be subnormal or infinite while neither factor is.
-    half = n >> 1
-    return select(vanishes, 0, (q + 1) * _power_of_two(half, x) * _power_of_two(n - half, x))
+    n, q = _exp_parts(select(vanishes, 0, x), None, high)
+    return select(vanishes, 0, _scaled(q + 1, n))
+
+
+def _scaled(x: Value, n: Value) -> Value:
+    """x * 2**n, which may be subnormal or infinite."""
+    if not (_single(x) and x.lanes >= 16 and "+avx512f" in host.processor()[1]):
+        return x * _power_of_two(n >> 1, x) * _power_of_two(n - (n >> 1), x)
+    if x.lanes > 16:
+        halves = range(x.lanes // 2), range(x.lanes // 2, x.lanes)
+        low, high = (_scaled(*(simd.shuffle(v, v, half) for v in (x, n))) for half in halves)
+        return simd.shuffle(low, high, range(x.lanes))
+    args = x.ir, n.astype(x.dtype).ir, x.ir, simd.constant(-1, "i2").ir, simd.I32(4)
+    return x.holding(simd.call("llvm.x86.avx512.mask.scalef.ps.512", x.ir.type, *args))
 
 
 @primitive
@@ -100,7 +111,7 @@ def expm1(x: Any) -> Any:
 
 @primitive
 def tanh(x: Any) -> Any:
-    n, q = _exp_parts(2 * abs(x), 0.0, 40.0)
+    n, q = _exp_parts(2 * abs(x), None, 40.0)
     scale = _power_of_two(n, x)
     grown = fma(scale, q, scale - 1)
     return (grown / (grown + 2)).intrinsic("copysign", x)
