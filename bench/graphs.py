@@ -19,7 +19,7 @@ from bench.workloads.models import WORKLOADS
 
 _FIRST_STEP = """
 import sys, time
-from bench.race import make_step
+from bench.contender import make_step
 step = make_step("jit", sys.argv[1], {}, sys.argv[2])
 start = time.perf_counter()
 step()

@@ -4,91 +4,46 @@ Each engine runs in its own process, on the same weights and data, and they take
 counts only if that engine's losses agree with Pullback's.
 """
 
-import importlib
 import importlib.util
-import multiprocessing
-import resource
 import statistics
-import time
-from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 
 from bench import harness
+from bench.contender import ENGINES, Contender, in_turns, ratio
 from bench.workloads.models import WORKLOADS
 
-# The module with its layers, and whether it compiles.
-ENGINES = {
-    "eager": ("pullback", False),
-    "jit": ("pullback", True),
-    "torch": ("torch", False),
-    "torch.compile": ("torch", True),
-    "jax": ("jax", True),
-}
-STEPS_COMPARED = 4
-ROUND_SECONDS = 0.15
-
-
-def make_step(engine: str, workload: str, sizes: dict[str, int], device: str) -> Any:
-    library, compiled = ENGINES[engine]
-    module = importlib.import_module(f"bench.workloads.in_{library}")
-    return module.make_step(WORKLOADS[workload](**sizes), device, compiled)
-
-
-def _serve(pipe: Connection, *what: Any) -> None:
-    try:
-        step = make_step(*what)
-        pipe.send([step() for _ in range(STEPS_COMPARED)])
-    except Exception as error:  # a peer that cannot run a workload is a result too
-        pipe.send(f"{type(error).__name__}: {error}".splitlines()[0])
-        return
-    while pipe.recv():
-        step()
-        start, count = time.perf_counter(), 0
-        while (elapsed := time.perf_counter() - start) < ROUND_SECONDS or not count:
-            step()
-            count += 1
-        harness.settle()
-        pipe.send(elapsed / count)
-    pipe.send(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10)
+# How far the losses of two engines may differ, at each precision that all three have.
+TOLERANCES = {"full": 5e-3, "tf32": 1e-2, "bfloat16": 5e-2}
 
 
 def race(workload: str, options: Any) -> harness.Row:
-    context, pipes, expected = multiprocessing.get_context("spawn"), {}, None
     row: harness.Row = {"workload": workload}
+    running, expected = {}, None
     for engine in options.engines:
-        pipe, theirs = context.Pipe()
-        what = engine, workload, dict(options.size), options.device
-        context.Process(target=_serve, args=(theirs, *what)).start()
-        theirs.close()
-        losses = pipe.recv()
-        if isinstance(losses, str):
+        each = Contender(engine, workload, dict(options.size), options.device, options.precision)
+        if isinstance(each.losses, str):
             if ENGINES[engine][0] == "pullback":
-                raise SystemExit(f"{workload} fails in {engine}: {losses}")
-            print(f"{workload} fails in {engine}: {losses}")
+                raise SystemExit(f"{workload} fails in {engine}: {each.losses}")
+            print(f"{workload} fails in {engine}: {each.losses}")
             row[f"{engine} ms"] = "fails"
             continue
-        expected = expected or losses
-        agrees = np.allclose(losses, expected, rtol=5e-3)
-        row[f"{engine} ms"], pipes[engine] = None if agrees else "other losses", pipe
+        expected = expected or each.losses
+        agrees = np.allclose(each.losses, expected, rtol=TOLERANCES[options.precision])
+        row[f"{engine} ms"], running[engine] = None if agrees else "other losses", each
 
-    times: dict[str, list[float]] = {e: [] for e in pipes if row[f"{e} ms"] is None}
-    for _ in range(options.rounds):
-        for engine, each in times.items():
-            pipes[engine].send(True)
-            each.append(pipes[engine].recv())
-    medians = {engine: 1e3 * statistics.median(each) for engine, each in times.items()}
-    row |= {f"{engine} ms": median for engine, median in medians.items()}
-    peers = [median for engine, median in medians.items() if ENGINES[engine][0] != "pullback"]
-    if {"eager", "torch"} <= medians.keys():
-        row["torch ÷ eager"] = medians["torch"] / medians["eager"]
-    if "jit" in medians and peers:
-        row["best peer ÷ jit"] = min(peers) / medians["jit"]
-    for engine, pipe in pipes.items():
-        pipe.send(False)
-        if (megabytes := pipe.recv()) and engine in ("jit", "torch"):
-            row[f"{engine} peak MB"] = megabytes
+    counted = {engine: each for engine, each in running.items() if row[f"{engine} ms"] is None}
+    times = in_turns(counted, options.rounds)
+    row |= {f"{engine} ms": 1e3 * statistics.median(each) for engine, each in times.items()}
+    peers = [each for engine, each in times.items() if ENGINES[engine][0] != "pullback"]
+    if {"eager", "torch"} <= times.keys():
+        row["torch ÷ eager"] = ratio(times["torch"], times["eager"])
+    if "jit" in times and peers:
+        row["best peer ÷ jit"] = min(ratio(each, times["jit"]) for each in peers)
+    for engine, each in running.items():
+        if (megabytes := each.finish()) and engine in ("eager", "jit", "torch"):
+            row[f"{engine} MB"] = megabytes
     return row
 
 
@@ -102,11 +57,18 @@ def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--engines", nargs="+", choices=ENGINES, default=installed)
+    parser.add_argument("--precision", choices=TOLERANCES, default="full", help="on a GPU")
     parser.add_argument(
         "--size", nargs="+", type=_size, default=[], help="such as batch=100 width=50"
     )
     options = parser.parse_args()
-    harness.report([race(workload, options) for workload in options.workloads], options)
+    if options.precision != "full" and options.device == "cpu":
+        parser.error("on the CPU, Pullback always keeps full precision")
+    rows = [race(workload, options) for workload in options.workloads]
+    facts: dict[str, Any] = {"precision": options.precision}
+    if ratios := [row["best peer ÷ jit"] for row in rows if "best peer ÷ jit" in row]:
+        facts["geometric mean of best peer ÷ jit"] = statistics.geometric_mean(ratios)
+    harness.report(rows, options, **facts)
 
 
 if __name__ == "__main__":

@@ -64,8 +64,13 @@ LAYERS = SimpleNamespace(
 )
 
 
-def make_step(workload: Workload, device: str, compiled: bool) -> Callable[[], float]:
-    jax.config.update("jax_default_matmul_precision", "highest")
+def make_step(
+    workload: Workload, device: str, compiled: bool, precision: str
+) -> Callable[[], float]:
+    jax.config.update(
+        "jax_default_matmul_precision",
+        {"full": "highest", "tf32": "tensorfloat32"}.get(precision, "BF16_BF16_F32"),
+    )
     place = jax.devices("cpu" if device == "cpu" else "gpu")[0]
     zeros = {name: 0 * w for name, w in workload.weights.items()}
     state, data = jax.device_put(((0, workload.weights, zeros, zeros), workload.data), place)

@@ -36,17 +36,26 @@ LAYERS = SimpleNamespace(
 )
 
 
-def make_step(workload: Workload, device: str, compiled: bool) -> Callable[[], float]:
+def step_and_data(
+    workload: Workload, device: str, precision: str = "full"
+) -> tuple[Callable[..., Any], list[pb.Tensor]]:
     weights = {name: pb.Variable(w, device) for name, w in workload.weights.items()}
     data, adam = [pb.asarray(x, device=device) for x in workload.data], optim.Adam(RATE)
 
     def step(*batch: pb.Tensor) -> Any:
-        with pb.Tape() as tape:
+        with pb.Tape() as tape, pb.precision(precision):
             loss = workload.loss(LAYERS, weights, *batch)
         gradients = tape.gradient(loss, weights)
         # Dense, as the peers' update of an embedding is.
         adam.apply_gradients((pb.asarray(gradients[name]), w) for name, w in weights.items())
         return loss
 
+    return step, data
+
+
+def make_step(
+    workload: Workload, device: str, compiled: bool, precision: str
+) -> Callable[[], float]:
+    step, data = step_and_data(workload, device, precision)
     run = pb.jit(step) if compiled else step
     return lambda: float(run(*data))

@@ -1,5 +1,6 @@
 """The same in PyTorch, with channels-last images and its fused Adam, LSTM and attention."""
 
+import contextlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
@@ -60,8 +61,12 @@ def _weight(name: str, array: Array, device: str) -> Any:
     return w.requires_grad_()
 
 
-def make_step(workload: Workload, device: str, compiled: bool) -> Callable[[], float]:
+def make_step(
+    workload: Workload, device: str, compiled: bool, precision: str
+) -> Callable[[], float]:
     harness.load_torch(device)
+    torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "full"
+    narrow = precision == "bfloat16"
     weights = {name: _weight(name, w, device) for name, w in workload.weights.items()}
     given = (torch.tensor(x, device=device) for x in workload.data)
     data = [
@@ -73,7 +78,8 @@ def make_step(workload: Workload, device: str, compiled: bool) -> Callable[[], f
 
     def step() -> float:
         adam.zero_grad()
-        loss = loss_of(LAYERS, weights, *data)
+        with torch.autocast("cuda", torch.bfloat16) if narrow else contextlib.nullcontext():
+            loss = loss_of(LAYERS, weights, *data)
         loss.backward()
         adam.step()
         return float(loss.item())

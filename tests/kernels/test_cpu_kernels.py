@@ -5,6 +5,7 @@ import os
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -238,3 +239,40 @@ def test_the_tile_compiles_without_spills_for_each_processor(monkeypatch, isa, t
         assert not any(
             re.search(r"mm\d+.*\(%rsp\)|\(%rsp\).*mm\d|\bq\d+.*\[sp", loop) for loop in loops
         )
+
+
+CROSS_COMPILE = """
+import sys
+from bench.contender import make_step
+from pullback_kernels.runtime.cpu import host, native, pool, recording
+
+triple, processor, features = sys.argv[1:]
+machine, names = native.target_machine(triple, processor, features), set()
+host.processor = lambda: (processor, features)
+native.load = lambda name, key, build: names.add(name) or len(native.object_code(build(), machine))
+pool.run = lambda *launch: None
+recording.shortcut = lambda launcher: lambda arrays: launcher(*arrays)
+for workload in "cnn", "resnet", "lstm", "gpt":
+    make_step("eager", workload, {}, "cpu")()
+print(*names)
+"""
+
+
+@pytest.mark.sampled(99)
+@pytest.mark.parametrize(
+    ("isa", "target"),
+    [
+        ("avx512", ("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx512f")),
+        ("neon", ("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon")),
+    ],
+)
+def test_the_workloads_kernels_compile_for_other_processors(isa, target):
+    """They are built for that processor, and never run."""
+    command, env = (
+        [sys.executable, "-c", CROSS_COMPILE, *target],
+        os.environ | {"PULLBACK_ISA": isa},
+    )
+    root = Path(__file__).parents[2]
+    done = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True, timeout=280)
+    assert done.returncode == 0, done.stderr[-3000:]
+    assert {"winograd", "contract", "max_pool", "lstm_bp", "attention"} <= set(done.stdout.split())
