@@ -16,7 +16,8 @@ constexpr float LOG2_E = 1.44269504f;
 
 // Into the words of cuda_mma_mask.cu: a word is 32 of the rows that stream past an owned `row`.
 struct BitSteps {
-  long long batch, head, word, row;
+  long long batch, head, word;
+  int row;
 };
 
 // The head and the rows that fall to this block. Neighbouring blocks share a head, and so find its
@@ -78,6 +79,9 @@ struct Visible {
     if (!mask && inside && (in_the_past || !p.causal)) return;
 
     constexpr unsigned PAIRS = STREAM < 32 ? 0x0303 : 0x03030303;  // a thread's columns in a word
+    const unsigned* words =
+        mask + share.batch * steps.batch + share.head * steps.head + (other >> 5) * steps.word;
+    const int shift = STREAM < 32 ? other & 31 : 0;
     unsigned seen = 0, hidden = 0;
 #pragma unroll
     for (int at = 0; at < 2 * STRIPS * pb::ceil_div(STREAM, 32); ++at) {
@@ -85,10 +89,7 @@ struct Visible {
       const int row = share.row(s, half), start = other + 32 * number;
       unsigned word = row < share.owned ? below(share.streamed - start) : 0;
       if (p.causal) word &= OWNS_QUERIES ? below(row + 1 - start) : ~below(row - start);
-      if (mask && word) {
-        const long long head = share.batch * steps.batch + share.head * steps.head;
-        word &= mask[head + start / 32 * steps.word + row * steps.row] >> start % 32;
-      }
+      if (mask && word) word &= words[number * steps.word + row * steps.row] >> shift;
       word = word >> other_row(0, 0) & PAIRS;
       bits[s] |= word << (4 * half + 2 * number);
       seen |= word, hidden |= word ^ PAIRS;

@@ -18,10 +18,10 @@ from pullback_kernels.runtime.cuda.mma import FORMATS, MAX_SHARED_BYTES, has_ten
 DEPTHS = (32, 64, 96, 128)  # a head is padded to the next of these
 WARP, WARPS, STRIP = 32, 4, 16
 ROW_LANES = 4  # as in cuda_mma_round.cu
-# Of a thread's 255 registers, those for sums and scores. Operands and addresses take the rest.
-FRAGMENT_REGISTERS = 160
+# Of a thread's 255 registers, those for sums, scores and rounded weights.
+FRAGMENT_REGISTERS = 176
 
-BIT_STEPS = np.dtype([(field, "i8") for field in ("batch", "head", "word", "row")])
+BIT_STEPS = np.dtype([("batch", "i8"), ("head", "i8"), ("word", "i8"), ("row", "i4")], align=True)
 _HERE = Path(__file__).parent
 
 
@@ -64,7 +64,7 @@ class Tiling(NamedTuple):
     def registers(self) -> int:
         sums = self.rows.depth * (2 if self.which is Pass.KEY_GRADIENT else 1)
         scores = self.stream * (1 if self.which is Pass.FORWARD else 2)
-        return self.strips * STRIP * (sums + scores) // WARP
+        return self.strips * STRIP * (sums + scores + self.stream // 2) // WARP
 
 
 @functools.cache
