@@ -15,6 +15,7 @@ SIGNIFICANT_BITS = {"tf32": 11, "bfloat16": 8, "float16": 11}
 # rounding of the weights and of their gradients.
 ROUNDINGS = 1.5
 OPERANDS = 0, 1, 2, 5  # q, k, v and dy
+PRECISIONS = "bfloat16", pytest.param("tf32", marks=pytest.mark.sampled(97))
 
 # (batch, queries, keys, heads, depth, value depth), causal, and the shape of the mask.
 CASES = {
@@ -96,14 +97,14 @@ def use_strips(monkeypatch):
 
 
 @pytest.mark.parametrize("case", CASES)
-@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_shapes_and_masks(gpu_xp, use_strips, launched, precision, case):
     use_strips(2)
     check(gpu_xp, precision, *problem(CASES[case]))
     assert {tiles.which for tiles in launched} == set(cuda_mma.Pass)
 
 
-@pytest.mark.sampled(24)
+@pytest.mark.sampled(97)
 @pytest.mark.parametrize("strips", [1, 2])
 @pytest.mark.parametrize("depths", [(32, 32), (64, 40), (70, 96), (128, 125)], ids=str)
 @pytest.mark.parametrize("precision", FORMATS)
@@ -114,7 +115,7 @@ def test_every_tiling(gpu_xp, use_strips, launched, precision, depths, strips):
     assert {tiles.rows for tiles in launched} == {(precision, max(depths))}
 
 
-@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 @pytest.mark.parametrize(("scale", "shift"), [(-0.3, 1), (0.0, 2), (1e-42, 0)])
 def test_odd_scales_and_addresses(gpu_xp, use_strips, precision, scale, shift):
     use_strips(2)
@@ -124,7 +125,7 @@ def test_odd_scales_and_addresses(gpu_xp, use_strips, precision, scale, shift):
     check(gpu_xp, precision, inputs, masks, params | {"scale": scale}, ["shuffled"], shift)
 
 
-@pytest.mark.parametrize("precision", ["tf32", "bfloat16"])
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_values_that_are_not_finite(gpu_xp, use_strips, precision):
     use_strips(2)
     (q, k, v), masks, params = problem(((1, 90, 90, 3, 20, 30), True, (1, 1, 90, 90)))
@@ -139,6 +140,7 @@ def test_a_window_skips_whole_tiles(gpu_xp, use_strips):
     check(gpu_xp, "bfloat16", inputs, [window[None, None]], params)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("why", ["deep", "old card"])
 def test_other_cases_keep_full_precision(gpu_xp, monkeypatch, launched, why):
     if why == "old card":

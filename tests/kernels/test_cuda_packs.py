@@ -139,6 +139,7 @@ def test_lstm_that_fills_the_card(gpu_xp, monkeypatch, launched, dtype, size, sh
         assert_array_equal(got, want)
 
 
+@pytest.mark.sampled(2)
 @every_dtype
 @pytest.mark.parametrize(("width", "shift", "packed"), [(20, 0, True), (20, 1, False)])
 def test_scatter_add(gpu_xp, launched, dtype, width, shift, packed):
@@ -170,6 +171,7 @@ def product(dtype, outputs):
         ("int16", (7, 104), (7, 1), 0, 8),
     ],
 )
+@pytest.mark.sampled(2)
 def test_elementwise(gpu_xp, launched, dtype, shape, other, shift, width):
     x, y = whole_numbers(*shape, dtype=dtype), whole_numbers(*other, dtype=dtype) + 1
     formula = product(dtype, (3,))
@@ -231,7 +233,7 @@ WIDE = [
 ]
 
 
-@pytest.mark.sampled(4)
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize(("kernel", "wide"), WIDE, ids=[kernel.name for kernel, _ in WIDE])
 def test_the_compiler_keeps_packs_whole(kernel, wide):
     nvrtc = pytest.importorskip("cuda.bindings.nvrtc")

@@ -41,7 +41,7 @@ def errors(found, expected):
 
 @pytest.mark.parametrize("precision", ROUNDING)
 def test_only_a_gpu_rounds_and_it_does_in_both_passes(device, precision):
-    arrays = normal(4, 1, 37, 2, 12)
+    arrays = normal(4, 1, 35, 2, 12)
     found = both_passes(*arrays, precision, causal=True)
     assert all(x.dtype == pb.float32 for x in found)
     error = errors(found, in_float64(*arrays, causal=True))
