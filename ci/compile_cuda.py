@@ -17,6 +17,7 @@ from pullback.core.eager import Call
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.registry import builtin_ops
 from pullback.testing.samples import trials
+from pullback_kernels.attention import cuda_mma as attention_on_tensor_cores
 from pullback_kernels.conv import cuda as conv
 from pullback_kernels.conv import cuda_implicit, cuda_mma
 from pullback_kernels.conv.cuda_problem import Pass
@@ -79,7 +80,14 @@ def generated_kernels() -> Iterator[CudaKernel]:
     mixed = tuple(itertools.islice(itertools.cycle(Access), len(widest.inputs)))
     for ndim, width, huge in itertools.product((1, 3), (1, 2), (False, True)):
         yield generator.kernel(widest, mixed, ndim, width, huge)
-        yield cuda_sum.kernel(widest, mixed, ndim, huge)
+        yield cuda_sum.kernel(widest, mixed, ndim, huge, width)
+    add = Elementwise("add", lambda a, b: a + b)
+    for dtype in pb.int8, pb.int16:
+        narrow, width = (
+            add.formula([pb.Spec((), dtype)] * 2, {}),
+            generator.PACK_BYTES // dtype.itemsize,
+        )
+        yield generator.kernel(narrow, (Access.CONTIGUOUS,) * 2, 1, width, False)
     flat = tuple(Access.CONTIGUOUS if i < 4 else Access.UNIFORM for i in range(len(widest.inputs)))
     yield cuda_sets.kernel(widest, flat, 2, cuda_sets.MOST_SETS)
 
@@ -165,6 +173,7 @@ def compile_with_nvrtc(code: str, architecture: str) -> tuple[bool, str]:
 
 def main() -> int:
     kernels = [*module_kernels(), *convolution_kernels(), *generated_kernels()]
+    kernels += attention_on_tensor_cores.every_kernel()
     problems = check(kernels) if kernels else ["no kernels were found"]
     for problem in problems:
         print(problem, file=sys.stderr)

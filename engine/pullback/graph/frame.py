@@ -23,6 +23,7 @@ from pullback_kernels.runtime.arrays import overlap
 
 # A stretch keeps a recording for this many sets of addresses.
 MOST_RECORDINGS = 4
+_NOTHING_YET: tuple[list[Any], Any] = [], None
 
 
 def replays_on(node: Node, plan: Plan) -> Device | None:
@@ -102,7 +103,7 @@ class Frame:
         """Memory for those outputs of kernels that the plan has not fixed."""
         passing, heir_of = self.passing, self.placement.heirs.get
         for value in values:
-            if (old := heir_of(value)) in self.given_up:
+            if (old := heir_of(value)) and old in self.given_up:
                 passing[value] = passing[old]
             else:
                 assert value.device is not None
@@ -119,7 +120,7 @@ class Frame:
             return
         assert plan.run is not None
         inputs = [*map(self.array, node.inputs)]
-        earlier, results = self._remembered.get(node, ((), None))
+        earlier, results = self._remembered.get(node) or _NOTHING_YET
         if not (earlier and all(map(operator.is_, earlier, inputs))):
             results = plan.run(*inputs, **node.params)
             if all(value.device is None for value in node.inputs):

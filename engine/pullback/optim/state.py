@@ -163,6 +163,6 @@ def _move(state: Variable, device: Device) -> None:
             state._value, state._device = state._value.to_device(device), device
 
 
-def _placed(value: Tensor, device: Device) -> Variable:
+def _placed(value: Tensor | Variable, device: Device) -> Variable:
     with on_top(BOTTOM):
         return Variable(value, device)

@@ -48,8 +48,8 @@ def conv2d(
     if conv.is_depthwise():
         cpu_depthwise.slide(conv.output_table(), x, w, bias[0] if bias else None, y, then)
     elif conv.suits_winograd():
-        layout, (top, left) = Filter(0, *_strides(w.shape), 1), conv.padding_before()
-        cpu_winograd.convolve(x, w, layout, (top, left), bias[0] if bias else None, y, then)
+        layout = Filter._make((0, *_strides(w.shape), 1))
+        cpu_winograd.convolve(x, w, layout, conv.padding_before(), bias[0] if bias else None, y, then)
     else:
         contract(conv.forward(), x, w, bias[0] if bias else None, y, then)
 

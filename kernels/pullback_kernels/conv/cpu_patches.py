@@ -31,6 +31,10 @@ class Image(NamedTuple):
     top: int
     left: int
 
+    @classmethod
+    def of(cls, images: Any, before: tuple[int, int] = (0, 0)) -> "Image":
+        return cls._make((*images.shape[1:], *before))
+
 
 class Grid(NamedTuple):
     """The patches of one image, and how many pixels lie between neighbours."""
@@ -105,7 +109,7 @@ def transform_pixels(
             [load(pixel(table, i, j, target) + first, lanes, count) for j in range(width)]
             for i in range(height)
         ]
-        store_points(to_points(*matrices, square), target + first, pitch)
+        store_points(to_points(matrices, square), target + first, pitch)
 
 
 def store_points(square: Square, target: Pointer, pitch: Value) -> None:

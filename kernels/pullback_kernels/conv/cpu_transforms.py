@@ -70,13 +70,14 @@ def _transposed_times(matrix: Matrix, values: Sequence[Value]) -> list[Value]:
     ]
 
 
-def _both_axes(times: Callable[..., Any], down: Matrix, across: Matrix, square: Square) -> Square:
+def _both_axes(times: Callable[..., Any], matrices: Sequence[Matrix], square: Square) -> Square:
+    down, across = matrices
     rows = [times(across, row) for row in square]
     return [
         *map(list, zip(*(times(down, column) for column in zip(*rows, strict=True)), strict=True))
     ]
 
 
-# Of two matrices and a square of vectors: `down @ square @ across.T`, and its transpose.
+# Of the matrices (down, across) and a square of vectors: `down @ square @ across.T`, and its transpose.
 to_points = functools.partial(_both_axes, _times)
 from_points = functools.partial(_both_axes, _transposed_times)

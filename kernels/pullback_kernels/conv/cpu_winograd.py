@@ -72,7 +72,7 @@ def convolve(
     then: Epilogue | None,
 ) -> None:  # fmt: skip
     """`before` is the padding above and to the left of `x`, which may be negative."""
-    taps, source, target = w.shape[:2], Image(*x.shape[1:], *before), Image(*y.shape[1:], 0, 0)
+    taps, source, target = w.shape[:2], Image.of(x, before), Image.of(y)
     grid = patches_of(y.shape, taps)
     plan, offsets = _plan(x.dtype, len(x) * grid.rows * grid.columns, x.shape[3], y.shape[3])
     panels = workspace((plan.panels, POINTS, plan.panel_pitch), x.dtype)
@@ -150,7 +150,7 @@ def _filters(taps: Pair) -> EmittedKernel:
                 for i in range(taps[0])
             ]
             patches.store_points(
-                transforms.to_points(*matrices, square), out + at, plan.panel_pitch
+                transforms.to_points(matrices, square), out + at, plan.panel_pitch
             )
 
     return EmittedKernel(winograd_filters, taps)
@@ -224,7 +224,7 @@ class _Task:
         columns = minimum(self.plan.width, self.target.channels - column)
         for j in loop(0, columns, self.lanes):
             points = patches.load_points(products + j, self.plan.product_pitch)
-            results = transforms.from_points(*matrices, points)
+            results = transforms.from_points(matrices, points)
             self.store(patch, results, column + j, columns - j)
             with when(~patches.is_finite(results)):
                 self.store(patch, self.by_definition(number, column + j), column + j, columns - j)

@@ -65,8 +65,8 @@ def filter_gradient(x: Array, dy: Array, before: Pair, dw: Array) -> None:
         *(
             plan,
             grid,
-            Image(*x.shape[1:], *before),
-            Image(*dy.shape[1:], 0, 0),
+            Image.of(x, before),
+            Image.of(dy),
             offsets,
             x,
             dy,
@@ -193,7 +193,7 @@ class _Task:
                 points = patches.load_points(
                     self.sums + row * self.plan.width + j, self.plan.sum_pitch
                 )
-                results = transforms.from_points(*matrices, points)
+                results = transforms.from_points(matrices, points)
                 target = dw + row * self.target.channels + j
                 store_taps(results, target, self.columns - j)
                 with when(~patches.is_finite(results)):

@@ -70,6 +70,8 @@ def _list_offsets(axes: Pointer, first: Value, count: Any, in_a: Pointer, other:
 class _Task:
     """Emits the kernel. Its scratch holds tables of offsets, then packed A, then packed B."""
 
+    job: Any  # of values
+
     def __init__(
         self, task: Value, scratch: Pointer, jobs: Pointer, starts: Pointer, batches: Pointer,
         stride: Value, a: Pointer, b: Pointer, has_bias: Value, bias: Pointer, c: Pointer,
@@ -93,7 +95,8 @@ class _Task:
             self.run_job(jobs + number * JOB_WORDS, batches)
 
     def run_job(self, w: Pointer, batches: Pointer) -> None:
-        job = self.job = Job(*(w[i] for i in range(ROW_AXES)))
+        self.job = Job._make(w[i] for i in range(ROW_AXES))
+        job = self.job
         # The step is along the innermost axis of depth.
         self.rows, self.a_step = job.end_row - job.first_row, w[DEPTH_AXES + 7]
         _list_offsets(w + ROW_AXES, job.first_row, self.rows, self.a_rows, self.c_rows)

@@ -17,9 +17,9 @@ def pack_rows(
         for k in loop(0, depth):
             row, target = source + offsets[k], Local(k * usual_width)
             for first in loop(0, columns, usual_width):
-                vectors = {j: load(row + first + j, lanes) for j in range(0, usual_width, lanes)}
-                for j, vector in vectors.items():
-                    store(panels + target.value + j, vector)
+                vectors = {at: load(row + first + at, lanes) for at in range(0, usual_width, lanes)}
+                for at, vector in vectors.items():
+                    store(panels + target.value + at, vector)
                 target.value += pitch
     with when(~usual):
         for k in loop(0, depth):

@@ -140,6 +140,9 @@ class Recording:
     alive, apart from those that are `borrowed`.
     """
 
+    address: int
+    workspace_bytes: int
+
     def __init__(
         self,
         launchers: Sequence[Callable[[], None]],
