@@ -55,6 +55,18 @@ def test_every_nesting_to_depth_four(f, outermost, request):
             assert found == pytest.approx(POLYNOMIAL.deriv(order)(0.7), 1e-10), (*names, outermost)
 
 
+def test_forward_mode_over_a_batched_second_derivative_of_broadcast_operands():
+    rng = np.random.default_rng(0)
+    a, b, direction = rng.normal(size=(3, 4, 1)), rng.normal(size=5), rng.normal(size=5)
+
+    def third(b):
+        slope = pb.grad(lambda b, a: pb.tanh(a * b) * b)
+        return pb.vmap(lambda a: pb.grad(lambda b: slope(b, a) ** 2)(b))(a)
+
+    steps = (third(b + 1e-6 * direction) - third(b - 1e-6 * direction)).numpy() / 2e-6
+    np.testing.assert_allclose(pb.jvp(third, (b,), (direction,))[1].numpy(), steps, atol=1e-6)
+
+
 def test_jvp_of_containers(device):
     def f(p, scale):
         return {"y": p[0] * p[1] * scale, "sign": p[0] > 0, "fixed": pb.ones(2)}

@@ -87,7 +87,8 @@ def test_one_long_head_has_work_for_many_cores(backward):
     assert cpu_plan.make_plan(np.dtype("f4"), shape, shape, True, 64, backward).tasks >= 64
 
 
-def test_depths_that_outgrow_the_scratch():
+def test_depths_that_outgrow_the_scratch(monkeypatch):
+    monkeypatch.setattr(cpu_plan.pool, "SCRATCH_BYTES", 1 << 20)
     inputs, masks, params = problem(((1, 67, 65, 3, 2051, 2060), True, None), "float32")
     for backward in False, True:
         shapes = inputs[0].shape, inputs[2].shape

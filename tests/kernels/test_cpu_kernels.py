@@ -1,6 +1,7 @@
 """The tuned CPU kernels against float64, at random sizes that span tiles and tasks."""
 
 import itertools
+import math
 import os
 import re
 import subprocess
@@ -85,7 +86,8 @@ def test_winograd_conv2d_in_float32(winograd_calls, x, w, padding):
 @pytest.mark.parametrize("special", [np.inf, np.nan])
 def test_winograd_keeps_what_is_not_finite_in_its_place(winograd_calls, special):
     rng = np.random.default_rng(0)
-    shapes = (6, 15, 16, 40), (3, 3, 40, 70), (6, 15, 16, 70)
+    batch = 6 + math.isnan(special)  # a shape that has been recorded would not reach the spy
+    shapes = (batch, 15, 16, 40), (3, 3, 40, 70), (batch, 15, 16, 70)
     x, w, dy = (rng.normal(size=shape, scale=0.1).astype("f") for shape in shapes)
     x[1, 5, 6, 7], dy[4, 8, 3, 69] = special, -special
     results = []

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.core.interpreter import NO_PARAMS, Params, as_tuple, top
+from pullback.core.spec import broadcast
 from pullback.core.tensor import Tensor
 from pullback.ops import rules
-from pullback.ops.creation import zeros
 from pullback.ops.elementwise import Elementwise
 
 
@@ -35,14 +35,20 @@ class FusedBackward:
 
     def _derived(self, *wanted: bool) -> Elementwise:
         def formula(*args: Tensor) -> Any:
-            inputs = [x._fresh() for x in args[: len(wanted)]]
+            # The gradients are for each element, and the caller sums them over what it broadcast.
+            shape = broadcast(*(x.shape for x in args))
+            dys = [dy._broadcast_to(shape) for dy in args[len(wanted) :]]
+            pairs = zip(args, wanted, strict=False)
+            inputs = [x._broadcast_to(shape)._fresh() if needed else x for x, needed in pairs]
             sources, recorder = [*itertools.compress(inputs, wanted)], self._recorder()
             recorder.followed.update(x._id for x in sources)
             with recorder:
-                outputs = as_tuple(self._op._compose(inputs, NO_PARAMS))
-            seeds = zip((y._id for y in outputs), args[len(wanted) :], strict=True)
+                outputs = [
+                    y._broadcast_to(shape) for y in as_tuple(self._op._compose(inputs, NO_PARAMS))
+                ]
+            seeds = zip((y._id for y in outputs), dys, strict=True)
             found = recorder.pull(seeds, (x._id for x in sources), keep=False)
-            gradients = [found[x._id] if x._id in found else zeros((), x.dtype) for x in sources]
+            gradients = [found[x._id] if x._id in found else x._strong_multiply(0) for x in sources]
             return tuple(gradients) if len(gradients) > 1 else gradients[0]
 
         derived = Elementwise(f"{self.name}_bp", formula)

@@ -104,6 +104,12 @@ class Elementwise(Op):
         array = result if type(result) is xp.ndarray else xp.asarray(result)
         return array if array.shape == spec.shape else xp.broadcast_to(array, spec.shape)
 
+    def _compose(self, inputs: Sequence[Tensor], params: Params) -> Any:
+        """An output has the whole shape, even if it needs only some of the inputs."""
+        result, shape = super()._compose(inputs, params), broadcast(*(x.shape for x in inputs))
+        outputs = [y if y.shape == shape else y._broadcast_to(shape) for y in as_tuple(result)]
+        return tuple(outputs) if type(result) is tuple else outputs[0]
+
     def _saved(self, wanted: Sequence[object]) -> tuple[Sequence[int], bool]:
         needs: list[int] = []
         for slope, needed in zip(self._slopes, wanted, strict=False):

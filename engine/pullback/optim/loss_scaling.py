@@ -10,6 +10,7 @@ from pullback.autodiff.tape import Tape
 from pullback.core import convert, dtypes
 from pullback.core.interpreter import BOTTOM, Interpreter, on_top, top
 from pullback.core.op import Op
+from pullback.core.sample import Sample
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.devices import CPU, Device
@@ -18,6 +19,7 @@ from pullback.ops.creation import ones
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.gather import gather_op
 from pullback.ops.logic import isfinite
+from pullback.ops.registry import builtin
 from pullback.ops.update import _unless_faulty, update
 from pullback.optim import checks
 from pullback.optim.base import Optimizer, _checked, _variables
@@ -35,8 +37,20 @@ def _adjusted(scale: Tensor, streak: Tensor, skip: Tensor, interval: Tensor) -> 
     return where(skip, maximum(scale / 2, LEAST_SCALE), kept), where(skip | grows, 0, streak + 1)
 
 
-_adjust_scale = Elementwise("adjust_scale", _adjusted)
-_unscale = Elementwise("unscale", lambda g, scale: where(isfinite(g), g / scale, math.nan))
+_adjust_scale = builtin(
+    Elementwise(
+        "adjust_scale",
+        _adjusted,
+        samples=[Sample([8.0, 8.0, 8.0], [0, 4, 4], [False, False, True], 5)],
+    )
+)
+_unscale = builtin(
+    Elementwise(
+        "unscale",
+        lambda g, scale: where(isfinite(g), g / scale, math.nan),
+        samples=[Sample([0.5, -3.0], 4.0), Sample([math.inf, math.nan, 1.0], 4.0).values_only()],
+    )
+)
 
 
 class LossScaling:

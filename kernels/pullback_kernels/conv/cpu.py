@@ -49,7 +49,9 @@ def conv2d(
         cpu_depthwise.slide(conv.output_table(), x, w, bias[0] if bias else None, y, then)
     elif conv.suits_winograd():
         layout = Filter._make((0, *_strides(w.shape), 1))
-        cpu_winograd.convolve(x, w, layout, conv.padding_before(), bias[0] if bias else None, y, then)
+        cpu_winograd.convolve(
+            x, w, layout, conv.padding_before(), bias[0] if bias else None, y, then
+        )
     else:
         contract(conv.forward(), x, w, bias[0] if bias else None, y, then)
 

@@ -149,9 +149,7 @@ def _filters(taps: Pair) -> EmittedKernel:
                 [load(packed + size * (i * taps[1] + j) + at, lanes) for j in range(taps[1])]
                 for i in range(taps[0])
             ]
-            patches.store_points(
-                transforms.to_points(matrices, square), out + at, plan.panel_pitch
-            )
+            patches.store_points(transforms.to_points(matrices, square), out + at, plan.panel_pitch)
 
     return EmittedKernel(winograd_filters, taps)
 
