@@ -27,7 +27,7 @@ from pullback_kernels.loss import reference
 
 Reduction = Literal["mean", "sum", "none"]
 
-LEAST_TUNED_SIZE = 1 << 10
+LEAST_TUNED_SIZE = 1 << 8
 
 
 def _infer(logits: Spec, labels: Spec, *, smoothing: float = 0.0) -> Spec:

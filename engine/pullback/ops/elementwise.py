@@ -29,8 +29,9 @@ from pullback.ops.formulas import trace_formula
 from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.elementwise.reference import evaluator
 
-# In elements times steps, where a compiled loop overtakes NumPy on the CPU.
-LEAST_TUNED_WORK = 1 << 16
+# In elements times steps, where a compiled loop overtakes NumPy on the CPU: for one step, and for
+# several, which NumPy takes one array at a time.
+LEAST_TUNED_WORK, LEAST_FUSED_WORK = 1 << 16, 1 << 14
 
 Slope = Function | float
 
@@ -232,7 +233,8 @@ class _Generated(Kernel):
 
     def _is_large(self, *specs: Spec, **params: Any) -> bool:
         size = as_tuple(self._op._infer(specs, params))[0].size
-        return bool(size * len(self._op.formula(specs, params).steps) >= LEAST_TUNED_WORK)
+        steps = len(self._op.formula(specs, params).steps)
+        return bool(size * steps >= (LEAST_FUSED_WORK if steps > 1 else LEAST_TUNED_WORK))
 
     def _bind(self, specs: Sequence[Spec], params: Params) -> Launcher | None:
         generator, formula = importlib.import_module(self.function), self._op.formula(specs, params)

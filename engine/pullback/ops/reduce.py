@@ -23,7 +23,7 @@ from pullback_kernels.reduce import reference
 
 Axes = ShapeLike | None
 
-LEAST_TUNED_SIZE = 1 << 15
+LEAST_TUNED_SIZE = 1 << 13
 
 
 def reduction(name: str, kinds: str, *, needs_elements: bool = False, **record: Any) -> Op:
