@@ -25,7 +25,11 @@ LEAST_COLUMNS_TO_PACK_A = 128
 # In multiply-adds, what a task must hold to repay waking a thread.
 LEAST_WORK = 400_000
 # Packing a vector of B costs about as much as multiplying it into this many rows.
-PACKING_COST = 10
+PACKING_COST = 12
+# Reading A from beyond the cache costs about as much as multiplying it into this many columns.
+READING_COST = 8
+# Cores differ in speed, so the last one ends about this share of a task after the mean.
+STRAGGLING = 0.15
 
 
 class Axis(NamedTuple):
@@ -104,18 +108,42 @@ def plan_disjoint(problem: Problem, pieces: Sequence[Piece]) -> Plan:
     for piece, part in zip(pieces, work, strict=True):
         parts = math.ceil(wanted * part / sum(work) / len(batch_ranges))
         rows, depth = _size(piece.rows), (0, _size(piece.depth))
-        blocks = _column_blocks(problem, parts if rows < 64 * PACKING_COST else 1)
+        threads = host.threads() * part / sum(work) / len(batch_ranges)
+        blocks, cuts = _cheapest_grid(problem, rows, parts, threads)
         for batches in batch_ranges:
             for columns in blocks:
                 unit = cpu_tile.tallest(_tile_vectors(problem, columns))
-                # More tasks balance better, but each packs B again.
-                cuts = min(-(-parts // len(blocks)), max(rows // (32 * PACKING_COST), 1))
-                if len(blocks) * len(batch_ranges) * cuts < min(parts, host.threads()):
-                    cuts = -(-min(parts, host.threads()) // len(blocks))
                 # Spans are whole tiles, so they may be up to a tile longer than their share.
                 for span in _cut(rows, max(cuts, -(-rows // (MOST_ROWS - unit))), unit):
                     tasks.append([_job(problem, piece, batches, span, columns, depth, False)])
     return _plan(problem, tasks, 1)
+
+
+def _cheapest_grid(
+    problem: Problem, rows: int, parts: int, threads: float
+) -> tuple[list[Range], int]:
+    """Blocks of columns and a count of spans of rows, for about `parts` tasks at most.
+
+    More tasks balance better among this piece's share of the `threads`. But each span packs B
+    again, and each block reads A again.
+    """
+
+    def cost(blocks: list[Range], cuts: int) -> float:
+        widest = max(end - first for first, end in blocks)
+        task = (rows / cuts + PACKING_COST) * (widest + READING_COST)
+        # A narrow last block hides in the straggling.
+        tasks = cuts * sum(end - first > widest / 4 for first, end in blocks)
+        turns = math.ceil(tasks / threads) if threads >= 1 else tasks / threads
+        return task * (turns + STRAGGLING)
+
+    counts = range(1, min(parts, -(-problem.columns // host.lanes(problem.dtype.itemsize))) + 1)
+    choices = {len(blocks := _column_blocks(problem, count)): blocks for count in counts}
+    grids = (
+        (blocks, cuts)
+        for count, blocks in choices.items()
+        for cuts in range(1, min(-(-parts // count), -(-rows // cpu_tile.MOST_ROWS)) + 1)
+    )
+    return min(grids, key=lambda grid: cost(*grid))
 
 
 def plan_summed(problem: Problem, pieces: Sequence[Piece]) -> Plan:
