@@ -101,8 +101,13 @@ def place(
     for number, (node, plan) in enumerate(zip(body.nodes, plans, strict=True)):
         touched = dict.fromkeys(roots[value] for value in (*node.inputs, *node.outputs))
         dying = [root for root in touched if ends[root] == number]
+        # Each element must be read before it is written, and through no other view.
+        whole = {*node.inputs}.difference(roots[v] for v in node.inputs if roots[v] is not v)
         for value in () if node.op in VIEWS else node.outputs:
-            spare = [old for old in dying if plan.fill and _may_overwrite(node, value, old, roots)]
+            offered = _may_overwrite(node, value) if plan.fill else ()
+            spare = [
+                old for old in offered if old in whole and old.spec is value.spec and old in dying
+            ]
             returned = ends[value] == len(body.nodes)
             if successors.get(value) in spare:
                 heirs[value] = successors[value]
@@ -123,14 +128,11 @@ def place(
     )
 
 
-def _may_overwrite(node: Node, new: Value, old: Value, roots: Mapping[Value, Value]) -> bool:
-    """Each element must be read before it is written, and through no other view."""
-    views = [value for value in node.inputs if roots[value] is old]
-    if not views or any(value is not old for value in views) or old.spec is not new.spec:
-        return False
+def _may_overwrite(node: Node, new: Value) -> Sequence[Value]:
+    """The inputs that the kernel reads only at the place where it writes this output."""
     if isinstance(node.op, ProductAndChain):
-        return new is not node.outputs[-1] and old not in node.inputs[: node.op.factors]
-    pairs = zip(node.outputs, node.replaces, strict=False)
-    return isinstance(node.op, Elementwise | ChainAndSum) or any(
-        pair == (new, old) for pair in pairs
-    )
+        factors = node.inputs[: node.op.factors]
+        return [] if new is node.outputs[-1] else [old for old in node.inputs if old not in factors]
+    if isinstance(node.op, Elementwise | ChainAndSum):
+        return node.inputs
+    return node.replaces[node.outputs.index(new) :][:1]

@@ -44,9 +44,10 @@ from pullback_kernels.attention.layout import MaskSteps, Steps, mask_steps, with
 from pullback_kernels.elementwise.cpu_fill import contiguous
 from pullback_kernels.runtime.cpu import host
 from pullback_kernels.runtime.cpu.jit import helper
-from pullback_kernels.runtime.cpu.kernel import Kernel
+from pullback_kernels.runtime.cpu.kernel import Kernel, routine
 from pullback_kernels.runtime.cpu.launches import workspace
 from pullback_kernels.runtime.cpu.pointers import recast
+from pullback_kernels.runtime.cpu.pool import call_address
 
 Array = NDArray[Any]
 
@@ -73,10 +74,13 @@ def attention_bp(q: Array, k: Array, v: Array, *rest: Array, causal: bool, scale
 def _arguments(plan: Plan, scale: float, masks: list[Array], *operands: Array) -> list[Any]:
     dtype, mask = operands[0].dtype, masks[0] if masks else _NO_MASK
     return [
-        plan,
+        plan._replace(
+            pack_panels=routine(pack_panels, dtype, int, int, int, dtype, dtype),
+            hide_masked=routine(hide_masked, dtype, int, int, mask.dtype, int, int) if masks else 0,
+        ),
         make_tables(dtype, plan.depth_step, plan.value_step),
         workspace((plan.tasks * plan.overflow,), dtype),
-        np.array([scale, np.finfo(dtype).min], dtype),
+        np.array([scale, np.finfo(dtype).min, 1], dtype),
         mask,
         mask_steps(mask),
         *(
@@ -123,8 +127,8 @@ def _scores(
     corner = mask + (
         batch * steps.batch + head * steps.head + query * steps.query + key * steps.key
     )
-    if steps.query or steps.key or not corner[0]:
-        hide_masked(block, seen, queries, corner, steps.query, steps.key)
+    if plan.hide_masked and (steps.query or steps.key or not corner[0]):
+        call_address(plan.hide_masked, block, seen, queries, corner, steps.query, steps.key)
     return seen, columns, diagonal
 
 
@@ -134,7 +138,7 @@ def _attention(
     v: Any, v_steps: Steps, y: Any, lse: Any,
 ) -> None:  # fmt: skip
     # Peaks start finite, or a query that has met only hidden keys would get -inf - (-inf).
-    scale, lowest, value_depth = numbers[0], numbers[1], plan.value_depth
+    lowest, value_depth = numbers[1], plan.value_depth
     depth_step, value_step = plan.depth_step, plan.value_step
     block = overflow + task * plan.overflow if plan.overflow else recast(scratch, q)
     packed_k = block + BLOCK * plan.width
@@ -150,7 +154,7 @@ def _attention(
         pair, first = job // plan.groups, (plan.groups - 1 - job % plan.groups) * plan.group
         count = min(plan.group, plan.queries - first)
         source = _row(q, q_steps, plan, pair, first)
-        pack_panels(source, q_steps.time, count, plan.depth, scale, panels)
+        call_address(plan.pack_panels, source, q_steps.time, count, plan.depth, numbers, panels)
         fill(peaks, count, lowest)
         fill(totals, count, 0)
 
@@ -188,7 +192,7 @@ def _attention_bp(
     v: Any, v_steps: Steps, y: Any, y_steps: Steps, dy: Any, dy_steps: Steps,
     lse: Any, dlse: Any, dq: Any, dk: Any, dv: Any, turn: int,
 ) -> None:  # fmt: skip
-    scale, depth, value_depth = numbers[0], plan.depth, plan.value_depth
+    scale, one, depth, value_depth = numbers[0], numbers + 2, plan.depth, plan.value_depth
     depth_step, value_step = plan.depth_step, plan.value_step
     by_depth, by_value = depth_rows(tables), value_rows(tables)
     block = overflow + task * plan.overflow if plan.overflow else recast(scratch, q)
@@ -216,9 +220,11 @@ def _attention_bp(
                 _row(dy, dy_steps, plan, pair, first),
             )
             pack(_row(q, q_steps, plan, pair, first), q_steps.time, count, depth, scale, packed_q)
-            pack_panels(packed_q, depth_step, count, depth, 1, q_panels)
+            call_address(plan.pack_panels, packed_q, depth_step, count, depth, one, q_panels)
             pack(own_dy, dy_steps.time, count, value_depth, 1, packed_dy)
-            pack_panels(packed_dy, value_step, count, value_depth, 1, dy_panels)
+            call_address(
+                plan.pack_panels, packed_dy, value_step, count, value_depth, one, dy_panels
+            )
             fill(packed_dq, count * depth_step, 0)
             fill(offsets, 2 * plan.group, 0)
             for i in range(count):

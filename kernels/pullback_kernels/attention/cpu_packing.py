@@ -50,9 +50,11 @@ def pack_tainted(
         keys[i * _padded(depth, lanes_of(k))] += simd.lane_sum(taint)
 
 
-@primitive
 def pack_panels(source: Any, step: Any, rows: Any, depth: Any, factor: Any, panels: Any) -> None:
-    """Transposes the rows into panels of (depth, queries), with NaN for what is not finite."""
+    """Transposes the rows into panels of (depth, queries), with NaN for what is not finite.
+
+    `factor` is a pointer.
+    """
     lanes, width = lanes_of(source), panel_width(source.dtype)
     for i in loop(0, rows, lanes):
         panel = panels + ((i & -width) * _padded(depth, lanes) + (i & (width - 1)))
@@ -62,7 +64,7 @@ def pack_panels(source: Any, step: Any, rows: Any, depth: Any, factor: Any, pane
                 for r in range(lanes)
             ]
             for r, x in enumerate(simd.transposed(square)):
-                store(panel + (d + r) * width, fma(x, 0, x) * factor)
+                store(panel + (d + r) * width, fma(x, 0, x) * factor[0])
 
 
 @primitive

@@ -37,6 +37,9 @@ class Plan(NamedTuple):
     tasks: int
     # The elements of memory that each task needs, or 0 if its scratch has room for them.
     overflow: int
+    # The addresses of two routines, which the launcher fills in. With no mask, the second stays 0.
+    pack_panels: int = 0
+    hide_masked: int = 0
 
 
 @functools.lru_cache(maxsize=1024)
@@ -71,4 +74,4 @@ def make_plan(
     jobs = pairs * parts
     tasks = min(jobs, threads) if overflow or threads == 1 else jobs
     sizes = heads, queries, keys, depth, value_depth, int(causal), lanes, width, *steps
-    return Plan._make((*sizes, group, groups, parts, jobs, tasks, overflow))
+    return Plan._make((*sizes, group, groups, parts, jobs, tasks, overflow, 0, 0))

@@ -64,7 +64,6 @@ def hide_future(block: Any, keys: Any, queries: Any, diagonal: Any) -> None:
             _hide(block + (j * panel_width(block.dtype) + i), lane < j - i - diagonal)
 
 
-@primitive
 def hide_masked(
     block: Any, keys: Any, queries: Any, mask: Any, query_step: Any, key_step: Any
 ) -> None:

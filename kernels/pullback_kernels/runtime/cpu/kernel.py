@@ -70,6 +70,21 @@ class EmittedKernel(Kernel):
         return native.load(self._name, key, lambda: native.function([I64] * 3, emit))
 
 
+@functools.cache
+def routine(function: Callable[..., None], *kinds: Any) -> int:
+    """The address of an emitted function for kernels to call. A kind is `int` or a dtype.
+
+    Unlike a primitive, it is compiled once however often it is called, and not at all until needed.
+    """
+
+    def emit(*words: Any) -> None:
+        values = zip((Value(word, INT64) for word in words), kinds, strict=True)
+        function(*(value if kind is int else pointer_to(value, kind) for value, kind in values))
+
+    name = function.__name__
+    return native.load(name, repr(kinds), lambda: native.function([I64] * len(kinds), emit))
+
+
 def specialized(make: Callable[..., Callable[..., None]]) -> Callable[..., Kernel]:
     """Decorates a function that takes compile-time constants and defines a kernel over them."""
     return functools.cache(lambda *constants: Kernel(make(*constants), constants))

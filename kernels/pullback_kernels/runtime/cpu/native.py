@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import gc
 import hashlib
 import threading
 from collections.abc import Callable, Sequence
@@ -25,11 +26,22 @@ def load(name: str, key: str, build: Callable[[], Any]) -> int:
     key = f"{name} {key}"
     with compiling:
         if key not in _loaded:
-            code = cache.cached(name, f"{key} {_environment()}", lambda: object_code(build()))
+            code = cache.cached(name, f"{key} {_environment()}", lambda: _compiled(build))
             library = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
             linked = library.export_symbol(ENTRY).link(_linker(), f"{name}{len(_loaded)}")
             _loaded[key] = _immortal(linked)[ENTRY]
         return _loaded[key]
+
+
+def _compiled(build: Callable[[], Any]) -> bytes:
+    # Compilers make so many objects that the cycle collector would take a tenth of their time.
+    collects = gc.isenabled()
+    gc.disable()
+    try:
+        return object_code(build())
+    finally:
+        if collects:
+            gc.enable()
 
 
 def function(parameters: Sequence[Any], body: Callable[..., Any], result: Any = None) -> Any:

@@ -73,6 +73,17 @@ def _numba_type(result: Any) -> Any:
     return numba.from_dtype(result.dtype)
 
 
+@functools.cache
+def _result_type(function: Callable[..., Any], args: tuple[Any, ...]) -> Any:
+    """Unless it is declared to be None, a rehearsal in a function that is thrown away tells it."""
+    if getattr(function, "__annotations__", {}).get("return", Any) in (None, "None"):
+        return types.none
+    blank = ir.FunctionType(ir.VoidType(), [_llvm_type(types.unliteral(a)) for a in args])
+    rehearsal = ir.Function(ir.Module(), blank, "rehearsal")
+    with simd.emitting(ir.IRBuilder(rehearsal.append_basic_block())):
+        return _numba_type(function(*map(_wrap, args, rehearsal.args)))
+
+
 def _expose(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
     """Lets Numba call `function`, on any arguments or on those that match a pattern."""
 
@@ -89,11 +100,7 @@ def _expose(function: Callable[..., Any], *patterns: tuple[Any, ...]) -> None:
         def generic(self, args: Sequence[Any], keywords: Any) -> Any:
             if patterns and not any(matches(args, pattern) for pattern in patterns):
                 return None
-            # A rehearsal in a function that is thrown away tells the type of the result.
-            blank = ir.FunctionType(ir.VoidType(), [_llvm_type(types.unliteral(a)) for a in args])
-            rehearsal = ir.Function(ir.Module(), blank, "rehearsal")
-            with simd.emitting(ir.IRBuilder(rehearsal.append_basic_block())):
-                return signature(_numba_type(function(*map(_wrap, args, rehearsal.args))), *args)
+            return signature(_result_type(function, tuple(args)), *args)
 
     def lower(context: Any, builder: Any, called: Any, args: Sequence[Any]) -> Any:
         with simd.emitting(builder):

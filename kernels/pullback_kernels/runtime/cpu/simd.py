@@ -147,11 +147,20 @@ class Value:
         raise TypeError("a run-time value cannot steer Python: use select or when")
 
 
+class _Splat(ir.Constant):  # type: ignore[misc]
+    """A vector of one constant, spelled out in a fraction of the time that llvmlite takes."""
+
+    def __init__(self, kind: Any, element: Any) -> None:
+        self.type, self.constant = kind, element
+
+    def _get_reference(self) -> str:
+        return f"<{', '.join([str(self.constant)] * self.type.count)}>"
+
+
 def constant(number: float, dtype: Any, lanes: int = 0) -> Value:
     dtype = np.dtype(dtype)
     element = llvm_type(dtype)(float(number) if dtype.kind == "f" else int(number))
-    vector = llvm_type(dtype, lanes)([element] * lanes) if lanes else element
-    return Value(vector, dtype, lanes)
+    return splat(Value(element, dtype), lanes)
 
 
 def alike(*operands: Any) -> list[Value]:
@@ -175,6 +184,8 @@ def splat(x: Any, lanes: int) -> Any:
     x = x if isinstance(x, Value) else as_value(x)
     if x.lanes == lanes:
         return x
+    if isinstance(x.ir, ir.Constant):
+        return Value(_Splat(llvm_type(x.dtype, lanes), x.ir), x.dtype, lanes)
     blank = llvm_type(x.dtype, lanes)(ir.Undefined)
     first = Value(builder().insert_element(blank, x.ir, I32(0)), x.dtype, lanes)
     return shuffle(first, first, [0] * lanes)
