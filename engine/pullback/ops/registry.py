@@ -15,7 +15,10 @@ AnyOp = TypeVar("AnyOp", bound=Op)
 BUILTIN: dict[str, Op] = {}
 
 # The families whose launchers never compute or wait in Python. See `Kernel._replayable`.
-_ONLY_LAUNCH = {"attention", "conv", "loss", "lstm", "matmul", "norm", "pool", "reduce", "softmax"}
+_ONLY_LAUNCH = {
+    *("attention", "conv", "integer", "loss", "lstm", "matmul"),
+    *("norm", "pool", "reduce", "softmax"),
+}
 
 
 def builtin(
@@ -44,20 +47,21 @@ def builtin_ops() -> dict[str, Op]:
 def tuned(
     family: str,
     name: str,
-    pays_on_cpu: Callable[..., bool],
+    pays_on_cpu: Callable[..., bool] | None,
     *,
     accepts: Callable[..., bool] = lambda *specs, **params: True,
     strided: bool = False,
+    integers: bool = False,
 ) -> dict[str, Any]:
-    """The `cpu` and `cuda` arguments of an op, for kernels of float32 and float64."""
+    """The `cpu` and `cuda` arguments of an op, for kernels of float32 and float64, or integers."""
 
-    def floats(*specs: Any, **params: Any) -> bool:
-        return any(spec.inexact for spec in specs) and accepts(*specs, **params)
+    def takes(*specs: Any, **params: Any) -> bool:
+        return any(spec.inexact for spec in specs) != integers and accepts(*specs, **params)
 
     kernels = {}
     for kind, pays in ("cpu", pays_on_cpu), ("cuda", None):
         path = f"pullback_kernels.{family}.{kind}:{name}"
-        kernel = Kernel(path, dtypes=(float32, float64), accepts=floats, pays=pays, strided=strided)
+        kernel = Kernel(path, dtypes=(float32, float64), accepts=takes, pays=pays, strided=strided)
         kernel._replayable, kernels[kind] = family in _ONLY_LAUNCH, kernel
     return kernels
 

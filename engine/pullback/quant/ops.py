@@ -1,0 +1,124 @@
+"""The integer ops. `pullback_kernels.integer.reference` says what their arguments mean.
+
+Their inputs and outputs are all integers, so no derivative follows them.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from pullback.core import dtypes
+from pullback.core.op import Op
+from pullback.core.spec import Shape, Spec, broadcast
+from pullback.errors import DtypeError, ShapeError
+from pullback.nn.pool import pooled_shape
+from pullback.nn.window import output_image
+from pullback.ops.registry import builtin, tuned
+from pullback.quant import samples
+from pullback.quant.quantization import BYTES
+from pullback_kernels.integer import reference
+from pullback_kernels.integer.fixed_point import Output
+from pullback_kernels.integer.layout import packed_shape
+from pullback_kernels.window import Pair, Window
+
+
+def _result(x: Spec, shape: Shape, output: Output | None) -> Spec:
+    if x.dtype not in BYTES:
+        raise DtypeError(f"x has dtype {x.dtype}, but must be int8 or uint8")
+    return Spec.of(shape, dtypes.int32 if output is None else x.dtype)
+
+
+def _require(shape: Shape, dtype: dtypes.Dtype, **given: Spec) -> None:
+    for name, spec in given.items():
+        if spec is not Spec.of(shape, dtype):
+            error = DtypeError if spec.shape == shape else ShapeError
+            raise error(f"{name} is {spec}, but must be {Spec.of(shape, dtype)} for this input")
+
+
+def _infer_conv(
+    x: Spec, w: Spec, bias: Spec, multiplier: Spec, shift: Spec, *, window: Window, **params: Any
+) -> Spec:
+    image, groups = output_image(x, window), w.shape[0] if w.ndim else 0
+    if not groups or x.shape[3] % groups or bias.size % groups:
+        raise ShapeError(f"{x.shape[3]} inputs and {bias.size} outputs are not {groups} groups")
+    shape = packed_shape((*window.size, x.shape[3] // groups, bias.size), groups)
+    _require(shape, dtypes.int8, w=w)
+    _require((bias.size,), dtypes.int32, bias=bias, multiplier=multiplier, shift=shift)
+    return _result(x, (x.shape[0], *image, bias.size), params["output"])
+
+
+def _infer_depthwise(
+    x: Spec, w: Spec, bias: Spec, multiplier: Spec, shift: Spec, *, window: Window, **params: Any
+) -> Spec:
+    image, channels = output_image(x, window), x.shape[3]
+    _require((*window.size, channels), dtypes.int8, w=w)
+    _require((channels,), dtypes.int32, bias=bias, multiplier=multiplier, shift=shift)
+    return _result(x, (x.shape[0], *image, channels), params["output"])
+
+
+def _infer_linear(x: Spec, w: Spec, bias: Spec, ratio: Spec, **params: Any) -> Spec:
+    if x.ndim != 2:
+        raise ShapeError(f"x must be a matrix, not of shape {x.shape}")
+    _require(packed_shape((1, 1, x.shape[1], bias.size), 1), dtypes.int8, w=w)
+    _require((bias.size,), dtypes.int32, bias=bias)
+    _require((bias.size,), dtypes.int64, ratio=ratio)
+    return _result(x, (x.shape[0], bias.size), params["output"])
+
+
+def _infer_add(a: Spec, b: Spec, *, output: Output | None, **_: Any) -> Spec:
+    dtypes.require("iu", a=a.dtype, b=b.dtype)
+    return _result(a, broadcast(a.shape, b.shape), output)
+
+
+def _infer_mean(x: Spec, *, output: Output | None, **_: Any) -> Spec:
+    if x.ndim != 3:
+        raise ShapeError(f"x must have three axes, not shape {x.shape}")
+    return _result(x, x.shape[::2], output)
+
+
+def _infer_requantize(x: Spec, *, dtype: str, **_: Any) -> Spec:
+    if x.dtype not in (*BYTES, dtypes.int32):
+        raise DtypeError(f"x has dtype {x.dtype}, but must be int8, uint8 or int32")
+    return x.replace(dtype=dtype)
+
+
+def _infer_pool(x: Spec, *, window: Window, output: Output | None) -> Spec:
+    return _result(x, pooled_shape(x.shape, window), output)
+
+
+def _infer_softmax(x: Spec, exponentials: Spec) -> Spec:
+    if not x.ndim:
+        raise ShapeError("x must have an axis, but is a scalar")
+    _require((256,), dtypes.int32, exponentials=exponentials)
+    return _result(x, x.shape, Output(0, 0, 0))
+
+
+def _infer_pad(x: Spec, *, widths: tuple[Pair, ...], value: int) -> Spec:
+    if len(widths) != x.ndim:
+        raise ShapeError(f"the widths {widths} are not one pair for each axis of shape {x.shape}")
+    return x.replace(shape=[size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)])
+
+
+def _op(name: str, infer: Callable[..., Spec], *kinds: str, **conditions: Any) -> Op:
+    """`kinds` are the modules of the family, "cpu" and "cuda", that have a kernel of this name."""
+    kernels = tuned("integer", name, None, integers=True, **conditions)
+    return builtin(
+        Op(
+            f"integer_{name}",
+            infer,
+            reference=getattr(reference, name),
+            samples=getattr(samples, name),
+            **{kind: kernels[kind] for kind in kinds},
+        )
+    )
+
+
+conv2d_op = _op("conv2d", _infer_conv)
+depthwise_conv2d_op = _op("depthwise_conv2d", _infer_depthwise)
+linear_op = _op("linear", _infer_linear)
+add_op = _op("add", _infer_add)
+mean_op = _op("mean", _infer_mean)
+requantize_op = _op("requantize", _infer_requantize)
+avg_pool2d_op = _op("avg_pool2d", _infer_pool)
+max_pool2d_op = _op("max_pool2d", _infer_pool)
+softmax_op = _op("softmax", _infer_softmax)
+pad_op = _op("pad", _infer_pad)
