@@ -94,10 +94,7 @@ class Conv2d(_Weighted):
             raise ShapeError(f"Conv2d: {w.shape[3]} output channels are not {groups} groups")
         self._groups, self._window = groups, (w.shape[:2], stride, padding, dilation)
         as_window("Conv2d", (1, 1, 1, 1), *self._window)
-        products = input.scale * scales
-        if input.dtype == "uint8":  # LiteRT's older kernels multiply the two in float32
-            products = products.astype("float32").astype("float64")
-        real = products / output.scale
+        real = input.scale * scales / output.scale
         multiplier, shift = np.array([multiplier_of("Conv2d", r) for r in real], "int32").T.copy()
         self.numbers.update(real_multiplier=real, multiplier=multiplier, shift=shift)
         self._depthwise = groups > 1 and w.shape[2] == 1
