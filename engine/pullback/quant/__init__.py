@@ -1,5 +1,7 @@
 """Quantization, and integer layers that give the bits of LiteRT's reference kernels."""
 
+from pullback.quant import rewrites  # noqa: F401 (it registers with jit)
+from pullback.quant.calibration import Calibrator, calibrate
 from pullback.quant.derive import quantize_multiplier
 from pullback.quant.layer import Layer
 from pullback.quant.quantization import Quantization, dequantize, fake_quantize, quantize
@@ -9,6 +11,7 @@ from pullback.quant.weightless import Add, AvgPool2d, MaxPool2d, Mean, Pad, Requ
 __all__ = [
     "Add",
     "AvgPool2d",
+    "Calibrator",
     "Conv2d",
     "Layer",
     "Linear",
@@ -18,6 +21,7 @@ __all__ = [
     "Quantization",
     "Requantize",
     "Softmax",
+    "calibrate",
     "dequantize",
     "fake_quantize",
     "quantize",

@@ -3,6 +3,7 @@
 Their inputs and outputs are all integers, so no derivative follows them.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -98,27 +99,41 @@ def _infer_pad(x: Spec, *, widths: tuple[Pair, ...], value: int) -> Spec:
     return x.replace(shape=[size + sum(pair) for size, pair in zip(x.shape, widths, strict=True)])
 
 
-def _op(name: str, infer: Callable[..., Spec], *kinds: str, **conditions: Any) -> Op:
-    """`kinds` are the modules of the family, "cpu" and "cuda", that have a kernel of this name."""
-    kernels = tuned("integer", name, None, integers=True, **conditions)
-    return builtin(
-        Op(
-            f"integer_{name}",
-            infer,
-            reference=getattr(reference, name),
-            samples=getattr(samples, name),
-            **{kind: kernels[kind] for kind in kinds},
-        )
-    )
+def _any(*specs: Spec, **params: Any) -> bool:
+    return True
 
 
-conv2d_op = _op("conv2d", _infer_conv)
-depthwise_conv2d_op = _op("depthwise_conv2d", _infer_depthwise)
-linear_op = _op("linear", _infer_linear)
-add_op = _op("add", _infer_add)
-mean_op = _op("mean", _infer_mean)
-requantize_op = _op("requantize", _infer_requantize)
-avg_pool2d_op = _op("avg_pool2d", _infer_pool)
-max_pool2d_op = _op("max_pool2d", _infer_pool)
-softmax_op = _op("softmax", _infer_softmax)
+def _patch_fits_scratch(x: Spec, w: Spec, *others: Spec, **params: Any) -> bool:
+    return math.prod(w.shape[2:5]) <= 1 << 13
+
+
+def _rows_fit_scratch(x: Spec, *others: Spec, window: Window, **params: Any) -> bool:
+    """And the sums are exact in float32."""
+    width = x.shape[2] + sum(window.padding[1])
+    return math.prod(window.size) <= 256 and window.reach(0) * width < 1 << 15
+
+
+def _same_shapes(a: Spec, b: Spec, **params: Any) -> bool:
+    return a.shape == b.shape
+
+
+def _op(name: str, infer: Callable[..., Spec], **accepted: Callable[..., bool]) -> Op:
+    """The keywords are the devices that have a kernel of this name, and say what it takes."""
+    kernels = {
+        kind: tuned("integer", name, None, accepts=accepts, integers=True)[kind]
+        for kind, accepts in accepted.items()
+    }
+    own = {"reference": getattr(reference, name), "samples": getattr(samples, name)}
+    return builtin(Op(f"integer_{name}", infer, **own, **kernels))
+
+
+conv2d_op = _op("conv2d", _infer_conv, cpu=_patch_fits_scratch)
+depthwise_conv2d_op = _op("depthwise_conv2d", _infer_depthwise, cpu=_rows_fit_scratch)
+linear_op = _op("linear", _infer_linear, cpu=_patch_fits_scratch)
+add_op = _op("add", _infer_add, cpu=_same_shapes)
+mean_op = _op("mean", _infer_mean, cpu=_any)
+requantize_op = _op("requantize", _infer_requantize, cpu=_any)
+avg_pool2d_op = _op("avg_pool2d", _infer_pool, cpu=_any)
+max_pool2d_op = _op("max_pool2d", _infer_pool, cpu=_any)
+softmax_op = _op("softmax", _infer_softmax, cpu=_any)
 pad_op = _op("pad", _infer_pad)

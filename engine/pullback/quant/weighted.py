@@ -1,7 +1,8 @@
 """The integer layers that have weights. They take them in the layouts of `pullback.nn`."""
 
 import operator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,9 +13,10 @@ from pullback.core.tensor import Tensor
 from pullback.errors import DtypeError, ShapeError
 from pullback.nn.window import as_window
 from pullback.quant import ops
+from pullback.quant.calibration import calibrate
 from pullback.quant.derive import multiplier_of
 from pullback.quant.layer import Layer
-from pullback.quant.quantization import Quantization, checked, on_host
+from pullback.quant.quantization import Quantization, checked, on_host, quantize
 from pullback_kernels.integer.fixed_point import Output
 from pullback_kernels.integer.layout import pack
 
@@ -22,6 +24,28 @@ from pullback_kernels.integer.layout import pack
 class _Weighted(Layer):
     # What the op takes after x, on the host.
     _arrays: tuple[Any, ...]
+
+    @classmethod
+    def from_float(cls, w: Any, bias: Any = None, *, input: Quantization, **options: Any) -> Self:
+        """The same from float weights and bias, for which it chooses the quantization.
+
+        That is symmetric with a scale for each output channel in int8, and one range in uint8.
+        """
+        name, w = cls.__name__, on_host(w)
+        signed = checked(name, "the input", input).dtype == "int8"
+        weights = calibrate(w, dtype=input.dtype, symmetric=signed, axis=-1 if signed else None)
+        if bias is not None:
+            if (bias := on_host(bias)).shape != w.shape[-1:]:
+                raise ShapeError(f"{name}: a bias of shape {bias.shape} does not fit w, {w.shape}")
+            if not np.isfinite(bias).all():
+                raise ValueError(f"{name}: the bias is not finite: {bias}")
+            # Beside tiny weights a bias would overflow int32, so their steps grow until it fits.
+            least = np.abs(bias.astype("float64")) / input.scale / 2**30
+            scale = np.maximum(weights.scale, least if signed else least.max())
+            weights = Quantization(scale, weights.zero_point, weights.dtype, weights.axis)
+            bias = np.rint(bias / (input.scale * np.asarray(weights.scale))).astype("int32")
+        make: Callable[..., Self] = cls
+        return make(quantize(w, weights), bias, input=input, weights=weights, **options)
 
     def _read(self, w: Any, bias: Any, weights: Quantization, ndim: int) -> tuple[Any, Any, Any]:
         """The checked weights as int8, the bias, and each output channel's scale."""

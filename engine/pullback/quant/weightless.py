@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from pullback.core import convert
-from pullback.core.spec import as_axes, as_ints
+from pullback.core.spec import as_axes, as_ints, broadcast
 from pullback.core.tensor import Tensor
 from pullback.errors import DtypeError, ShapeError
 from pullback.nn.window import as_window
@@ -33,7 +33,12 @@ class Add(Layer):
 
     def _run(self, output: Output | None, *inputs: Tensor) -> Any:
         zeros = tuple(each.zero_point for each in self.inputs)
-        return ops.add_op(*inputs, zeros=zeros, multipliers=self._multipliers, output=output)
+        try:
+            shape = broadcast(*(x.shape for x in inputs))
+        except ShapeError as error:
+            raise ShapeError(f"Add: {error}") from None
+        terms = (x if x.shape == shape else x._broadcast_to(shape) for x in inputs)
+        return ops.add_op(*terms, zeros=zeros, multipliers=self._multipliers, output=output)
 
 
 class Mean(Layer):

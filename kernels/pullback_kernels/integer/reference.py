@@ -150,7 +150,7 @@ def softmax(x: Array, exponentials: Array) -> Array:
     # total = (1 + fraction) * 2**exponent
     exponent = ((total >> xp.arange(1, 63)) > 0).sum(axis=-1, keepdims=True)
     fraction = ((total << (62 - exponent)) >> 31) - (1 << 31)
-    shares = high_product(_reciprocal_of_one_plus(fraction), terms)
+    shares = high_product(reciprocal_of_one_plus(fraction).clip(0, (1 << 31) - 1), terms)
     steps = shift_right(shares, exponent - SUM_FRACTION + 31 - 8).clip(0, 255)
     return (steps - (128 if x.dtype.kind == "i" else 0)).astype(x.dtype)
 
@@ -162,14 +162,14 @@ def pad(x: Array, *, widths: tuple[Pair, ...], value: int) -> Array:
     return y
 
 
-def _reciprocal_of_one_plus(fraction: Array) -> Array:
-    """Three steps of Newton's method on half the divisor, with 29 fraction bits."""
+def reciprocal_of_one_plus(fraction: Array) -> Array:
+    """Three steps of Newton's method on half the divisor, in 29 fraction bits. It gives 31."""
     half = (fraction + (1 << 31)) >> 1
     guess = round(math.ldexp(48 / 17, 29)) + high_product(half, round(math.ldexp(-32 / 17, 29)))
     for _ in range(3):
         error = (1 << 29) - high_product(half, guess)
         guess = guess + (high_product(guess, error) << 2)
-    return (guess << 1).clip(0, (1 << 31) - 1)
+    return guess << 1
 
 
 def _centered(x: Array, zero: int) -> Array:
