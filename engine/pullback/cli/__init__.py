@@ -1,6 +1,7 @@
 """The `pullback` command."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,12 +11,13 @@ from pullback import devices
 from pullback_kernels.runtime.cuda import gpu
 
 INTERRUPTED = 130
+BROKEN_PIPE = 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        return _run(options)
+        return _inspect(options) if options.command == "inspect" else _run(options)
     except KeyboardInterrupt:
         return INTERRUPTED
 
@@ -32,6 +34,23 @@ def _run(options: argparse.Namespace) -> int:
     if data is None:
         return 0 if doctor.run(device) else 1
     demo.run(data, device, options.epochs)
+    return 0
+
+
+def _inspect(options: argparse.Namespace) -> int:
+    from pullback.cli import inspect
+
+    try:
+        if bool(options.input) != bool(options.dump):
+            raise ValueError("--input and --dump go together")
+        device = devices.find(options.device)
+        inspect.run(options.model, device, options.input, options.dump, options.all)
+    except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
+    except (ValueError, TypeError, OSError, ImportError) as error:
+        print(f"pullback inspect: {error}", file=sys.stderr)
+        return 2
     return 0
 
 
@@ -57,6 +76,24 @@ def _parser() -> argparse.ArgumentParser:
             metavar="D",
             help="cpu, cuda, cuda:1 or cuda-sim (default: cuda if there is a GPU, else cpu)",
         )
+    inspect = commands.add_parser("inspect", help="print the integer numbers of a .tflite model")
+    inspect.add_argument("model", type=Path, metavar="MODEL.tflite")
+    inspect.add_argument("--all", action="store_true", help="print every channel, not the first 8")
+    inspect.add_argument(
+        "--input",
+        type=Path,
+        action="append",
+        default=[],
+        metavar="X.npy",
+        help="an input to run the model on; give it once for each of the model's inputs",
+    )
+    inspect.add_argument(
+        "--dump",
+        type=Path,
+        metavar="DIR",
+        help="a new folder for each layer's inputs, int32 accumulators and outputs",
+    )
+    inspect.add_argument("--device", default="cpu", metavar="D", help="default: cpu")
     return parser
 
 

@@ -1,0 +1,108 @@
+"""The operators that compute on values without weights."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from pullback import quant
+from pullback.core.tensor import Tensor
+from pullback.ops.arithmetic import maximum, minimum
+from pullback.quant import ops
+from pullback.quant.derive import multiplier_of, output_of
+from pullback.tflite.movement import reduced_axes
+from pullback.tflite.network import TensorInfo, Unsupported
+from pullback.tflite.node import BYTES, Node, Step, converts, quantization, step_of
+from pullback_kernels.integer.fixed_point import Multiplier, rescale
+
+
+def _pair(node: Node) -> tuple[TensorInfo, TensorInfo, TensorInfo]:
+    a = node.input(0)
+    return a, node.input(1, [a.dtype]), node.output(a.dtype)
+
+
+def _addition(node: Node) -> quant.Add:
+    a, b, y = map(quantization, _pair(node))
+    return quant.Add(a, b, y, node.activation())
+
+
+@converts("ADD")
+def _add(node: Node) -> Step:
+    return step_of(_addition(node), *_pair(node)[:2])
+
+
+@converts("SUB")
+def _subtract(node: Node) -> Step:
+    numbers = _addition(node).numbers
+
+    def term(x: Tensor, name: str) -> Tensor:
+        wide = (x.astype("int64") + numbers[f"{name}_offset"]) << numbers["left_shift"]
+        return rescale(wide, numbers[f"{name}_multiplier"], numbers[f"{name}_shift"])
+
+    def difference(a: Tensor, b: Tensor) -> Tensor:
+        return (term(a, "a") - term(b, "b")).astype("int32")
+
+    return _rescaled(node, difference, numbers)
+
+
+@converts("MUL")
+def _multiply(node: Node) -> Step:
+    a, b, y = _pair(node)
+
+    def product(first: Tensor, second: Tensor) -> Tensor:
+        return (first.astype("int32") - a.zero_point) * (second.astype("int32") - b.zero_point)
+
+    # In float32, as LiteRT has it.
+    multiplier = multiplier_of("MUL", float(a.scale * b.scale / y.scale))
+    numbers = {"a_offset": -a.zero_point, "b_offset": -b.zero_point, **multiplier._asdict()}
+    return _rescaled(node, product, numbers)
+
+
+def _rescaled(node: Node, accumulate: Any, numbers: dict[str, Any]) -> Step:
+    a, b, y = _pair(node)
+    output = output_of(node.kind, quantization(y), node.activation())
+    multiplier = Multiplier(numbers["multiplier"], numbers["shift"])
+
+    def run(*inputs: Tensor) -> Tensor:
+        return ops.requantize_op(
+            accumulate(*inputs), input_zero=0, multiplier=multiplier, output=output, dtype=y.dtype
+        )
+
+    last = dict(zip(("output_offset", "activation_min", "activation_max"), output, strict=True))
+    return Step(run, [a, b], {**last, **numbers}, accumulate)
+
+
+@converts("MAXIMUM", "MINIMUM")
+def _extreme(node: Node) -> Step:
+    return Step(maximum if node.kind == "MAXIMUM" else minimum, _pair(node)[:2])
+
+
+@converts("MEAN")
+def _mean(node: Node) -> Step:
+    x, keepdims = node.input(0), bool(node.option("keep_dims"))
+    y = node.output(x.dtype)
+    layer = quant.Mean(quantization(x), quantization(y), reduced_axes(node), keepdims=keepdims)
+    return Step(layer, [x], layer.numbers_for(x.shape), layer.accumulators)
+
+
+@converts("SOFTMAX")
+def _softmax(node: Node) -> Step:
+    x = node.input(0)
+    y = node.output(x.dtype)
+    if y.zero_point != np.iinfo(x.dtype).min or not math.isclose(y.scale, 1 / 256, rel_tol=1e-3):
+        raise Unsupported(f"an output of scale {y.scale!s} and zero point {y.zero_point}")
+    return step_of(quant.Softmax(quantization(x), node.option("beta")), x)
+
+
+@converts("QUANTIZE")
+def _quantize(node: Node) -> Step:
+    x, target = node.input(0, (*BYTES, "float32")), quantization(node.output(*BYTES))
+    if x.dtype == "float32":
+        return Step(lambda x: quant.quantize(x, target), [x])
+    return step_of(quant.Requantize(quantization(x), target), x)
+
+
+@converts("DEQUANTIZE")
+def _dequantize(node: Node) -> Step:
+    source = quantization(node.input(0))
+    return Step(lambda x: quant.dequantize(x, source), [node.input(0)])

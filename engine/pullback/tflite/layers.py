@@ -1,0 +1,68 @@
+"""Turns each operator into a layer that can run, or says which ones cannot."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from pullback.devices import Device
+from pullback.tflite import arithmetic, movement, products, resize, tables  # noqa: F401
+from pullback.tflite.network import MOST_BYTES, Network, TensorInfo, Unsupported
+from pullback.tflite.node import CONVERTERS, Node, Step
+
+MOST_LAYERS_NAMED = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """An operator of the file, with the `numbers` that are derived from its scales."""
+
+    index: int
+    kind: str
+    inputs: tuple[TensorInfo | None, ...]
+    outputs: tuple[TensorInfo, ...]
+    numbers: Mapping[str, Any]
+    _step: Step = field(repr=False)
+
+
+def convert(network: Network, device: Device) -> tuple[Layer, ...]:
+    _check_size(network)
+    layers = []
+    refused: dict[str, list[int]] = {}
+    for each in network.operators:
+        try:
+            if each.kind not in CONVERTERS:
+                refused.setdefault(each.kind, []).append(each.index)
+                continue
+            # Scales of 0, or far apart, end as an infinite multiplier, which is refused by name.
+            with np.errstate(all="ignore"):
+                step = CONVERTERS[each.kind](Node(each, device))
+        except Unsupported as reason:
+            refused.setdefault(f"{each.kind} with {reason}", []).append(each.index)
+        except (ValueError, TypeError) as error:
+            refused.setdefault(f"{each.kind}: {error}", []).append(each.index)
+        else:
+            layers.append(
+                Layer(each.index, each.kind, each.inputs, each.outputs, step.numbers, step)
+            )
+    if refused:
+        lines = [f"\n  {what} ({_where(indices)})" for what, indices in refused.items()]
+        raise ValueError("these operators are not supported:" + "".join(lines))
+    return tuple(layers)
+
+
+def _check_size(network: Network) -> None:
+    """Each use of a constant counts, since each layer lays its weights out afresh."""
+    sizes = [tensor.size for tensor in network.inputs.values()]
+    for operator in network.operators:
+        sizes += [tensor.size for tensor in operator.outputs]
+        sizes += [x.data.nbytes for x in operator.inputs if x and x.data is not None]
+    if sum(sizes) > MOST_BYTES:
+        raise ValueError(f"its tensors take {sum(sizes):,} bytes, over the limit of {MOST_BYTES:,}")
+
+
+def _where(indices: list[int]) -> str:
+    listed = ", ".join(map(str, indices[:MOST_LAYERS_NAMED]))
+    more = len(indices) - MOST_LAYERS_NAMED
+    return f"layer{'s' * (len(indices) > 1)} {listed}" + f" and {more} more" * (more > 0)

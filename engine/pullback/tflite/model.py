@@ -1,0 +1,178 @@
+"""A loaded model: checks its inputs, and runs its layers in order."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pullback.core import convert, settings
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+from pullback.devices import Device
+from pullback.errors import DeviceError, DtypeError, ShapeError
+from pullback.graph.graph import make_graph
+from pullback.graph.jit import jit as compiled
+from pullback.ops.creation import asarray
+from pullback.tflite import layers, reader
+from pullback.tflite.layers import Layer
+from pullback.tflite.network import MOST_BYTES, Network, TensorInfo
+from pullback.tflite.node import ANY, INDICES
+
+Values = dict[TensorInfo, Any]
+
+
+def load(path: str | os.PathLike[str], device: Any = None, *, jit: bool = True) -> "Model":
+    """An int8 or uint8 .tflite model, which gives the same bits as LiteRT's reference kernels.
+
+    Args:
+        jit: Whether to compile it for each shape of input. Otherwise it runs op by op.
+
+    Raises:
+        ValueError: If the file is cut, corrupt or of another kind, or with a list of all its
+            operators that are not supported.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"tflite.load: takes the path of a file, not {type(path).__name__}")
+    reader.schema()
+    place = settings.device_or_default(device)
+    with Path(path).open("rb") as file:
+        content = file.read(8)
+        if content[4:] == reader.IDENTIFIER:
+            content += file.read(min(os.fstat(file.fileno()).st_size, MOST_BYTES))
+    try:
+        return Model(Path(path).name, reader.read(content), place, jit)
+    except ValueError as error:
+        raise ValueError(f"tflite.load: {path}: {error}") from None
+
+
+class LayerValues(NamedTuple):
+    """What went through a layer. `inputs` follow `layer.inputs`, constants included."""
+
+    layer: Layer
+    inputs: tuple[Tensor | None, ...]
+    accumulators: Tensor | None
+    outputs: tuple[Tensor, ...]
+
+
+class Model:
+    """What `load` gives. Call it with inputs by position or name, for a tuple of outputs.
+
+    Attributes:
+        inputs, outputs: Each has a `name`, `shape`, `dtype`, `scale` and `zero_point`.
+        layers: Each has a `kind`, such `inputs` and `outputs`, and its derived `numbers`.
+    """
+
+    def __init__(self, name: str, network: Network, device: Device, jit: bool) -> None:
+        self.device, self.layers = device, layers.convert(network, device)
+        self.inputs, self.outputs = tuple(network.inputs.values()), network.outputs
+        self._name, self._names, self._aliases = name, list(network.inputs), network.aliases
+        for tensor in (*self.inputs, *self.outputs):
+            if tensor.dtype not in ANY:
+                raise ValueError(f"{tensor.name!r} is {tensor.dtype}, which is not supported")
+        read = {*self.outputs, *(x for layer in self.layers for x in layer._step.reads)}
+        self._constants = {
+            x: x.data if x.dtype in INDICES else self._placed(x.data)
+            for x in read
+            if x.data is not None
+        }
+        with settings.device(device):
+            specs = [Spec(x.shape, x.dtype) for x in self.inputs]
+            make_graph(lambda *xs: self._outputs(*xs, check=_as_declared), *specs)
+        self._run = compiled(self._outputs) if jit else self._outputs
+
+    def __repr__(self) -> str:
+        inputs = ", ".join(f"{x.name}: {x.dtype}{list(x.shape)}" for x in self.inputs)
+        return f"<tflite model {self._name}({inputs}), {len(self.layers)} layers on {self.device}>"
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> tuple[Tensor, ...]:
+        return self._run(*self._bind(inputs, named))
+
+    def trace(self, /, *inputs: Any, **named: Any) -> list[LayerValues]:
+        """Runs the model op by op, and gives each layer's inputs, accumulators and outputs."""
+        values = self._evaluate(self._bind(inputs, named))
+
+        def value(tensor: TensorInfo) -> Tensor:
+            return self._placed(values.get(tensor, tensor.data))
+
+        found = []
+        for layer in self.layers:
+            step = layer._step
+            sums = step.accumulate(*map(value, step.reads)) if step.accumulate else None
+            given = tuple(None if x is None else value(x) for x in layer.inputs)
+            found.append(LayerValues(layer, given, sums, tuple(map(value, layer.outputs))))
+        return found
+
+    def _placed(self, value: Any) -> Tensor:
+        return value if type(value) is Tensor else asarray(value, device=self.device)
+
+    def _outputs(self, *inputs: Tensor, check: Any = None) -> tuple[Tensor, ...]:
+        values = self._evaluate(inputs, check)
+        return tuple(self._placed(values[y])._alias() for y in self.outputs)
+
+    def _evaluate(
+        self, inputs: Sequence[Tensor], check: Callable[[TensorInfo, Any], None] | None = None
+    ) -> Values:
+        values: Values = {**self._constants, **dict(zip(self.inputs, inputs, strict=True))}
+        for layer in self.layers:
+            try:
+                result = layer._step.run(*[values[x] for x in layer._step.reads])
+                results = result if isinstance(result, list) else [result]
+                if len(results) != len(layer.outputs):
+                    raise ValueError(f"it gives {len(results)} outputs, not {len(layer.outputs)}")
+                for y, value in zip(layer.outputs, results, strict=True):
+                    values[y] = value
+                    if check:
+                        check(y, value)
+            except (ValueError, TypeError, IndexError, OverflowError) as error:
+                where = f"layer {layer.index} ({layer.kind})"
+                if check:
+                    raise ValueError(f"{where} is corrupt: {error}") from error
+                error.args = (f"{self._name}: {where}: {error}",)
+                raise
+        return values
+
+    def _bind(self, inputs: Sequence[Any], named: dict[str, Any]) -> list[Tensor]:
+        takes = f"{self._name}: takes the inputs {self._names}"
+        if len(inputs) > len(self._names):
+            raise TypeError(f"{takes}, but got {len(inputs)}")
+        given = dict(zip(self._names, inputs, strict=False))
+        for key, value in named.items():
+            name = key if key in self._names else self._aliases.get(key)
+            if name is None:
+                raise TypeError(f"{takes}, and none named {key!r}")
+            if name in given:
+                raise TypeError(f"{takes}, but got {name!r} twice")
+            given[name] = value
+        if len(given) < len(self._names):
+            raise TypeError(f"{takes}, but lacks {[n for n in self._names if n not in given]}")
+        pairs = zip(self._names, self.inputs, strict=True)
+        return [self._checked(name, wanted, given[name]) for name, wanted in pairs]
+
+    def _checked(self, name: str, wanted: TensorInfo, value: Any) -> Tensor:
+        what = f"{self._name}: the input {name!r}"
+        with settings.device(self.device):
+            x = convert.tensor(what, value)
+        if x.device is not self.device:
+            raise DeviceError(f"{what} is on {x.device}, but the model on {self.device}")
+        if x.dtype != wanted.dtype:
+            advice = ""
+            if x._spec.inexact and len(wanted.scales) == 1:
+                advice = (
+                    f". Quantize it with scale {wanted.scale!s} and zero point {wanted.zero_point}"
+                )
+            raise DtypeError(f"{what} must be {wanted.dtype}, not {x.dtype}{advice}")
+        sizes = ["any" if i in wanted.free_axes else n for i, n in enumerate(wanted.shape)]
+        if x.ndim != len(sizes) or any(n not in ("any", x.shape[i]) for i, n in enumerate(sizes)):
+            raise ShapeError(
+                f"{what} must have shape ({', '.join(map(str, sizes))}), not {x.shape}"
+            )
+        return x
+
+
+def _as_declared(declared: TensorInfo, value: Any) -> None:
+    """This also holds every tensor to the limits, which the reader checked on the declarations."""
+    if (value.shape, value.dtype) != (declared.shape, declared.dtype):
+        raise ValueError(
+            f"it gives {value.dtype} {value.shape}, "
+            f"but the file declares {declared.dtype} {declared.shape}"
+        )

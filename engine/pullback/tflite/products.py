@@ -1,0 +1,94 @@
+"""The operators that have weights or a window."""
+
+from typing import Any
+
+from pullback import quant
+from pullback.core.tensor import Tensor
+from pullback.errors import ShapeError
+from pullback.tflite.network import LARGEST_WINDOW, Array, Unsupported
+from pullback.tflite.node import Node, Step, converts, quantization, step_of
+
+
+@converts("CONV_2D", "DEPTHWISE_CONV_2D")
+def _convolution(node: Node) -> Step:
+    channels, w = node.input(0, ndim=4).shape[3], node.constant(1, ("int8", "uint8"), ndim=4)
+    depthwise = node.kind == "DEPTHWISE_CONV_2D"
+    # The file has (outputs, height, width, inputs), or (1, height, width, outputs).
+    w = w.transpose(1, 2, 0, 3) if depthwise else w.transpose(1, 2, 3, 0)
+    if not w.size or channels % w.shape[2] or (depthwise and w.shape[2] != 1):
+        raise Unsupported(f"weights of shape {node.input(1).shape} for {channels} channels")
+    dilation = node.option("dilation_h_factor", 1), node.option("dilation_w_factor", 1)
+    layer = quant.Conv2d(
+        w,
+        **_weighted(node, axis=3 if depthwise else 0),
+        **_sliding(node, w.shape[:2], dilation),
+        dilation=dilation,
+        groups=channels // w.shape[2],
+    )
+    return step_of(layer, node.input(0))
+
+
+@converts("FULLY_CONNECTED")
+def _fully_connected(node: Node) -> Step:
+    if node.option("weights_format"):
+        raise Unsupported("shuffled weights")
+    x, w = node.input(0), node.constant(1, ("int8", "uint8"), ndim=2)
+    layer = quant.Linear(w.T, **_weighted(node, axis=0))
+    keep = node.option("keep_num_dims")
+
+    def rows(x: Tensor) -> Tensor:
+        if x.size % w.shape[1]:
+            raise ShapeError(f"the shape {x.shape} is not a whole number of rows of {w.shape[1]}")
+        return x if keep else x.reshape((x.size // w.shape[1], w.shape[1]))
+
+    multipliers, shifts = zip(
+        *map(quant.quantize_multiplier, layer.numbers["real_multiplier"]), strict=True
+    )
+    numbers = {
+        **layer.numbers,
+        "multiplier": multipliers,
+        "shift": shifts,
+        "rounding": "once, by the real multiplier in float64 and not by multiplier and shift",
+    }
+    return Step(lambda x: layer(rows(x)), [x], numbers, lambda x: layer.accumulators(rows(x)))
+
+
+@converts("AVERAGE_POOL_2D", "MAX_POOL_2D")
+def _pool(node: Node) -> Step:
+    x = node.input(0, ndim=4)
+    size = node.option("filter_height"), node.option("filter_width")
+    pool = quant.MaxPool2d if node.kind == "MAX_POOL_2D" else quant.AvgPool2d
+    # LiteRT pools the stored values, so that only the output's quantization counts.
+    output = quantization(node.output(x.dtype))
+    return step_of(pool(output, size, **_sliding(node, size), activation=node.activation()), x)
+
+
+def _weighted(node: Node, axis: int) -> dict[str, Any]:
+    """The arguments that layers with weights share. `axis` has the outputs in the file."""
+    x = node.input(0)
+    w = node.input(1, [x.dtype])
+    if w.dtype == "int8" and w.zero_points.any():
+        raise Unsupported("int8 weights whose zero point is not 0")
+    if len(w.scales) > 1 and (w.dtype == "uint8" or w.quantized_axis != axis):
+        raise Unsupported(f"{w.dtype} weights that are quantized along axis {w.quantized_axis}")
+    bias: Array | None = node.constant(2, ["int32"]).ravel() if node.has(2) else None
+    by_channel = len(w.scales) > 1
+    return {
+        "bias": bias,
+        "input": quantization(x),
+        "weights": quant.Quantization(w.scales, w.zero_points, w.dtype, -1)
+        if by_channel
+        else quantization(w),
+        "output": quantization(node.output(x.dtype)),
+        "activation": node.activation(),
+    }
+
+
+def _sliding(node: Node, size: Any, dilation: Any = (1, 1)) -> dict[str, Any]:
+    stride, padding = (node.option("stride_h"), node.option("stride_w")), node.option("padding")
+    spans = [(taps - 1) * gap + 1 for taps, gap in zip(size, dilation, strict=True)]
+    if not all(0 < n <= LARGEST_WINDOW for n in (*stride, *dilation, *spans)):
+        raise Unsupported(f"a window of {tuple(size)}, stride {stride} and dilation {dilation}")
+    if padding not in (0, 1):
+        raise Unsupported(f"padding number {padding}")
+    return {"stride": stride, "padding": "valid" if padding else "same"}
