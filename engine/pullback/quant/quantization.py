@@ -11,7 +11,9 @@ from pullback.core import convert, dtypes
 from pullback.core.dtypes import Dtype
 from pullback.core.spec import as_axis
 from pullback.core.tensor import Tensor
-from pullback.errors import DtypeError, ShapeError
+from pullback.core.interpreter import stack, top
+from pullback.graph.trace import Trace
+from pullback.errors import DerivativeError, DtypeError, ShapeError
 from pullback.ops.arithmetic import astype, where
 from pullback.ops.logic import isnan
 from pullback.ops.rounding import clip, trunc
@@ -77,12 +79,18 @@ def checked(name: str, what: str, given: Any) -> Quantization:
 def quantize(x: Any, quantization: Quantization) -> Tensor:
     """The nearest integers, with ties away from zero, clamped. A NaN becomes the zero point.
 
-    Integers have no gradient: to train through this, use `fake_quantize`.
+    No gradient passes through integers: to train, use `fake_quantize`. Outside `jit`, an `x` that
+    is being differentiated is an error.
 
     >>> quantize([-1.0, 0.25, 100.0], Quantization(0.5, 3))
     Tensor([  1,   4, 127], dtype=int8)
     """
     x, scale, zero = _operands("quantize", x, quantization)
+    if top().follows(x) and not any(isinstance(each, Trace) for each in stack()):
+        raise DerivativeError(
+            "quantize: x is being differentiated, but no gradient passes through integers. "
+            "Use fake_quantize to train, or stop_gradient(x) if none is wanted"
+        )
     steps = _steps(x, scale, zero)
     return astype(clip(where(isnan(steps), zero, steps), *quantization.limits), quantization.dtype)
 

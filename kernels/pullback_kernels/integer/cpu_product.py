@@ -157,46 +157,57 @@ class _Task:
         with when(plan.dense != 0):
             target = Pointer(self.patches.ir, self.multiply.pixel)
             for i in loop(0, count * plan.depth, lanes):
-                store(target + i, self.lifted(first * plan.depth + i, lanes))
-        with when((plan.dense == 0) & (plan.depth <= QUAD)):
-            self.stage_patches(first, count, channel, QUAD, QUAD)
-        with when((plan.dense == 0) & (plan.depth > QUAD)):
-            self.stage_patches(first, count, channel, (plan.depth + QUAD - 1) & -QUAD, lanes)
+                store(target + i, self.read(first * plan.depth + i, lanes))
+        with when(plan.dense == 0):
+            self.stage_patches(first, count, channel, lanes)
 
-    def lifted(self, offset: Value, lanes: int) -> Any:
-        """What it reads beyond a pixel's channels is overwritten, or meets weights of zero."""
-        found = load(self.x + offset, lanes, self.plan.input_size - offset)
+    def read(self, offset: Value, lanes: int) -> Any:
+        """What it reads beyond a pixel's channels meets weights of zero, or is never used."""
+        return self.lifted(load(self.x + offset, lanes, self.plan.input_size - offset))
+
+    def lifted(self, stored: Value) -> Any:
         pixel = self.multiply.pixel
-        return (found.astype(pixel) if pixel == INT16 else found.view(pixel)) + self.lift
+        return (stored.astype(pixel) if pixel == INT16 else stored.view(pixel)) + self.lift
 
-    def stage_patches(
-        self, first: Value, count: Value, channel: Value, depth: Any, lanes: int
-    ) -> None:
+    def stage_patches(self, first: Value, count: Value, channel: Value, widest: int) -> None:
+        """Along a line of the output for each tap, which keeps the innermost loop short."""
         image, pixel = self.image, self.multiply.pixel
-        target, filled = Pointer(self.patches.ir, pixel), Local(simd.as_value(0))
-        zero = simd.splat((self.plan.input_zero + self.lift).astype(pixel), lanes)
+        depth, pitch = (self.plan.depth + QUAD - 1) & -QUAD, self.plan.quads * QUAD
+        zero = (self.plan.input_zero + self.lift).astype(pixel)
+
+        def copy(target: Pointer, offset: Value, left: Value, width: Value, run: Value) -> None:
+            whole, stride = depth & -widest, image.stride_across
+            end = left + run * stride
+            # A last quad reads beyond its pixel, which is safe while three more follow.
+            safe = minimum(end, width - (QUAD - 1))
+            for start, stop, lanes in (0, whole, widest), (whole, depth, QUAD):
+                for c in loop(start, stop, lanes):
+                    j, at = Local(left), Local(c)
+                    with simd.repeat(lambda j=j: j.value < end):  # type: ignore[misc]
+                        found, source = Local(simd.splat(zero, lanes)), offset + c
+                        with when((j.value >= 0) & (j.value < width)):
+                            for inner in loop(j.value, safe - stride, stride):
+                                pixels = load(self.x + source + inner * image.channels, lanes)
+                                store(target + at.value, self.lifted(pixels))
+                                j.value, at.value = inner + stride, at.value + pitch
+                            found.value = self.read(source + j.value * image.channels, lanes)
+                        store(target + at.value, found.value)
+                        j.value, at.value = j.value + stride, at.value + pitch
+
         for line in loop(first // image.columns, (first + count - 1) // image.columns + 1):
-            start = line * image.columns
+            start = simd.maximum(first, line * image.columns)
+            run = minimum(first + count, (line + 1) * image.columns) - start
             top = line % image.rows * image.stride_down - image.top
+            left = (start - line * image.columns) * image.stride_across - image.left
             corner = line // image.rows * image.height
-            stop = minimum(first + count - start, image.columns)
-            for column in loop(simd.maximum(first - start, 0), stop):
-                for down in loop(0, image.taps_down):
-                    i = top + down * image.dilation_down
-                    reach = select(i.view("uint64") < image.height.view("uint64"), image.width, 0)
-                    for across in loop(0, image.taps_across):
-                        j = column * image.stride_across - image.left
-                        j += across * image.dilation_across
-                        offset = ((corner + i) * image.width + j) * image.channels + channel
-                        inside = j.view("uint64") < reach.view("uint64")
-                        for c in loop(0, depth, lanes):
-                            with simd.builder().if_else(inside.ir, likely=True) as (yes, no):
-                                with yes:
-                                    found = self.lifted(offset + c, lanes)
-                                    store(target + (filled.value + c), found)
-                                with no:
-                                    store(target + (filled.value + c), zero)
-                        filled.value += depth
+            patch = Pointer(self.patches.ir, pixel) + (start - first) * pitch
+            for down in loop(0, image.taps_down):
+                i = top + down * image.dilation_down
+                width = select((i >= 0) & (i < image.height), image.width, 0)
+                offset = (corner + i) * image.width * image.channels + channel
+                for across in loop(0, image.taps_across):
+                    tap = patch + (down * image.taps_across + across) * depth
+                    copy(tap, offset, left + across * image.dilation_across, width, run)
 
     def stage_weights(self, packed: Pointer, j: Value, bias: Value) -> None:
         """Also leaves what the sums start from, as the first row of sums."""
