@@ -158,7 +158,9 @@ def test_the_rescaling_for_other_processors(monkeypatch):
     ids=["VNNI", "AVX-VNNI", "AVX2", "NEON dot", "NEON"],
 )
 @pytest.mark.sampled(3)
-def test_each_processor_gets_its_multiply_add(monkeypatch, triple, name, features, isa, instruction):
+def test_each_processor_gets_its_multiply_add(
+    monkeypatch, triple, name, features, isa, instruction
+):
     machine, modules = native.target_machine(f"{triple}-linux-gnu", name, features), []
     monkeypatch.setattr(host, "processor", lambda: (name, features))
     monkeypatch.setattr(host, "instruction_set", lambda: host.INSTRUCTION_SETS[isa])

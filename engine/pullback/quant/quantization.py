@@ -9,11 +9,11 @@ import numpy as np
 from pullback.autodiff.reverse import stop_gradient
 from pullback.core import convert, dtypes
 from pullback.core.dtypes import Dtype
+from pullback.core.interpreter import stack, top
 from pullback.core.spec import as_axis
 from pullback.core.tensor import Tensor
-from pullback.core.interpreter import stack, top
-from pullback.graph.trace import Trace
 from pullback.errors import DerivativeError, DtypeError, ShapeError
+from pullback.graph.trace import Trace
 from pullback.ops.arithmetic import astype, where
 from pullback.ops.logic import isnan
 from pullback.ops.rounding import clip, trunc
@@ -54,7 +54,7 @@ class Quantization:
         if zeros.dtype.kind not in "iu" or np.any((zeros < limits.min) | (zeros > limits.max)):
             raise ValueError(f"Quantization: a zero point must be an {dtype}, not {zero_point}")
         if axis is None:
-            fields = scales.item(), zeros.item(), dtype, axis
+            fields: tuple[Any, ...] = scales.item(), zeros.item(), dtype, axis
         else:
             each = (tuple(np.broadcast_to(x, count).tolist()) for x in (scales, zeros))
             fields = *each, dtype, operator.index(axis)

@@ -46,7 +46,7 @@ class Geometry(NamedTuple):
 
     @classmethod
     def of(cls, x: tuple[int, ...], window: Window) -> "Geometry":
-        return cls(*x[1:], *window.positions(*x[1:3]), *window.along(0), *window.along(1))
+        return cls._make((*x[1:], *window.positions(*x[1:3]), *window.along(0), *window.along(1)))
 
 
 class _Plan(NamedTuple):
