@@ -27,8 +27,8 @@ def test_it_prints_the_derived_numbers(tmp_path, capsys):
     b.write(tmp_path / "m.tflite")
     assert main(["inspect", "m.tflite"]) == 0
     lines = [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
-    assert lines[:4] == [
-        "layer 0: CONV_2D",
+    assert lines[0] == "layer 0: CONV_2D" and "fused_activation_function=3" in lines[1]
+    assert lines[3:6] == [
         "input int8 [1, 2, 2, 1], tensor 0",
         "scale 0.5",
         "zero point -3",

@@ -64,6 +64,8 @@ def _tensors(layer: Layer) -> dict[str, TensorInfo]:
 
 def _describe(layer: Layer, most: int | None) -> Iterator[str]:
     yield f"layer {layer.index}: {layer.kind}"
+    if chosen := [f"{name}={value}" for name, value in layer.options.items()]:
+        yield _line("options", " ".join(chosen))
     for role, tensor in _tensors(layer).items():
         yield _line(role, f"{tensor.dtype} {list(tensor.shape)}, tensor {tensor.index}")
         if len(tensor.scales):
@@ -96,6 +98,7 @@ def _dump(values: LayerValues, folder: Path) -> None:
     record = {
         "layer": layer.index,
         "kind": layer.kind,
+        "options": dict(layer.options),
         "tensors": {
             role: {
                 "index": tensor.index,

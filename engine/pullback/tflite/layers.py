@@ -22,6 +22,7 @@ class Layer:
     kind: str
     inputs: tuple[TensorInfo | None, ...]
     outputs: tuple[TensorInfo, ...]
+    options: Mapping[str, Any]
     numbers: Mapping[str, Any]
     _step: Step = field(repr=False)
 
@@ -44,7 +45,7 @@ def convert(network: Network, device: Device) -> tuple[Layer, ...]:
             refused.setdefault(f"{each.kind}: {error}", []).append(each.index)
         else:
             layers.append(
-                Layer(each.index, each.kind, each.inputs, each.outputs, step.numbers, step)
+                Layer(**vars(each), numbers=step.numbers, _step=step)
             )
     if refused:
         lines = [f"\n  {what} ({_where(indices)})" for what, indices in refused.items()]

@@ -59,7 +59,7 @@ class Model:
 
     Attributes:
         inputs, outputs: Each has a `name`, `shape`, `dtype`, `scale` and `zero_point`.
-        layers: Each has a `kind`, such `inputs` and `outputs`, and its derived `numbers`.
+        layers: Each has a `kind`, such `inputs` and `outputs`, `options` and derived `numbers`.
     """
 
     def __init__(self, name: str, network: Network, device: Device, jit: bool) -> None:

@@ -187,10 +187,13 @@ class _Reader:
         found = {}
         for field, method in vars(form).items():
             key = re.sub(r"(?<=.)([A-Z])", r"_\1", field).lower()
+            if field.endswith(("AsNumpy", "Length", "IsNone")):
+                continue
             if hasattr(form, f"{field}AsNumpy"):
                 found[key] = self.vector(table, field).tolist()
             elif callable(method) and method.__code__.co_argcount == 1:
-                found[key] = method(table)
+                value = method(table)
+                found[key] = self.text(value) if isinstance(value, bytes) else value
         return found
 
     def aliases(self, inputs: dict[str, TensorInfo]) -> dict[str, str]:
