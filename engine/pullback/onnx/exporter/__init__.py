@@ -1,0 +1,40 @@
+"""Writes a `Graph` as an ONNX model, by replaying it into an interpreter that writes ONNX nodes."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from pullback.graph.graph import Graph
+
+
+def export(graph: Graph, path: str | os.PathLike[str] | None = None) -> Any:
+    """The graph as an `onnx.ModelProto` of opset 20, which is also saved if there is a `path`.
+
+    The inputs are named `x0`, `x1`, ... and the outputs `y0`, `y1`, ..., in the order and with the
+    shapes of `graph.inputs` and `graph.outputs`. Variables become initializers, with their present
+    values. What ONNX cannot express raises a `NotImplementedError` that lists all of it.
+
+    >>> import pullback as pb
+    >>> w = pb.Variable(pb.ones((3, 2)), name="w")
+    >>> model = export(pb.make_graph(lambda x: pb.tanh(x @ w), pb.Spec((1, 3))))
+    >>> [node.op_type for node in model.graph.node], model.graph.initializer[0].name
+    (['Gemm', 'Tanh'], 'w')
+    """
+    if not isinstance(graph, Graph):
+        raise TypeError(
+            f"onnx.export: takes a Graph, not {type(graph).__name__}. "
+            "Make one with pb.make_graph(f, pb.Spec(shape, dtype), ...)"
+        )
+    if not isinstance(path, str | os.PathLike | None):
+        raise TypeError(f"onnx.export: path must be a file name, not {type(path).__name__}")
+    try:
+        import onnx  # noqa: F401
+    except ModuleNotFoundError as error:
+        raise ImportError("onnx.export: needs `pip install pullback[onnx]`") from error
+    from pullback.onnx.exporter import model
+
+    proto = model.translated(graph)
+    if path is not None:
+        model.save(proto, path)
+    return proto

@@ -1,0 +1,75 @@
+"""Branches and loops. Their bodies read what they close over from the scope around them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from pullback.core.dtypes import bool_, int64
+from pullback.core.spec import Spec
+from pullback.core.tensor import Tensor
+from pullback.graph.control_ops import Control
+from pullback.onnx.exporter.program import Scope
+from pullback.onnx.exporter.writer import as_tensor, exports, writer
+from pullback.ops.creation import arange, zeros
+
+
+def _body(f: Callable[..., Sequence[Tensor]], specs: Sequence[Spec] = ()) -> Scope:
+    inputs = [writer().fresh("input", spec) for spec in specs]
+    with writer().scope(inputs) as scope:
+        writer().give(f(*map(as_tensor, inputs)))
+    return scope
+
+
+def _call(op: Control, op_type: str, inputs: Sequence[Any], **attributes: Any) -> Any:
+    values = [None if x is None else writer().value_of(x) for x in inputs]
+    return tuple(map(as_tensor, writer().call(op_type, values, op._specs, **attributes)))
+
+
+def _truth(x: Tensor) -> Tensor:
+    return x.astype(bool_).reshape(())
+
+
+@exports("cond")
+def _cond(op: Control, pred: Tensor, *inputs: Tensor) -> Any:
+    yes = _body(lambda: op.bodies["if_true"].replay(*inputs))
+    no = _body(lambda: op.bodies["if_false"].replay(*inputs))
+    return _call(op, "If", [_truth(pred)], then_branch=yes, else_branch=no)
+
+
+@exports("while_loop")
+def _while_loop(op: Control, *inputs: Tensor) -> Any:
+    start, fixed = inputs[: len(op._specs)], inputs[len(op._specs) :]
+
+    def goes_on(state: Sequence[Tensor]) -> Tensor:
+        return _truth(op.bodies["test"].replay(*state, *fixed)[0])
+
+    def step(number: Tensor, went_on: Tensor, *state: Tensor) -> list[Tensor]:
+        state = op.bodies["body"].replay(*state, *fixed)
+        return [goes_on(state), *state]
+
+    body = _body(step, [Spec.of((), int64), Spec.of((), bool_), *op._specs])
+    return _call(op, "Loop", [None, goes_on(start), *start], body=body)
+
+
+@exports("scan")
+def _scan(op: Control, *inputs: Tensor) -> Any:
+    loop = op._run.__self__
+    start, xs, fixed = loop.parts(inputs)
+    stacks = op._specs[len(start) :]
+    if not loop.length:
+        return *start, *(zeros(spec.shape, spec.dtype) for spec in stacks)
+    # ONNX takes the length from a scanned input, so there must be one.
+    scanned = xs or [arange(loop.length)]
+    rows = [x._spec.replace(x.shape[1:]) for x in scanned]
+    attributes = {
+        "body": _body(
+            lambda *args: loop.body.replay(*args[: loop.varying], *fixed),
+            [*op._specs[: len(start)], *rows],
+        ),
+        "num_scan_inputs": len(scanned),
+    }
+    if loop.reverse:
+        attributes["scan_input_directions"] = [1] * len(scanned)
+        attributes |= {"scan_output_directions": [1] * len(stacks)} if stacks else {}
+    return _call(op, "Scan", [*start, *scanned], **attributes)
