@@ -1,0 +1,147 @@
+"""`load`, and the model that it gives."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+import pullback as pb
+from pullback.core import settings
+from pullback.core.dtypes import KINDS
+from pullback.core.variable import Variable
+from pullback.devices import Device
+from pullback.onnx import patterns, reader, weights
+from pullback.onnx.errors import ModelError, UnsupportedError
+from pullback.onnx.limits import LIMITS, Limits, SizeGuard
+from pullback.onnx.nodes import Graph, Port
+from pullback.onnx.run import Program
+from pullback.onnx.values import as_tensor
+
+_DEFAULT = Limits()
+
+
+def load(
+    path_or_model: Any,
+    device: str | Device | None = None,
+    *,
+    max_elements: int = _DEFAULT.max_elements,
+    max_steps: int = _DEFAULT.max_steps,
+) -> "Model":
+    """The model at a path, in bytes or in an `onnx.ModelProto`, as a function of tensors.
+
+    A model that needs anything that `pb.onnx.OPS` lacks raises `UnsupportedError`, with the whole
+    list. A cut or corrupt one raises `ModelError`.
+
+    Args:
+        max_elements: The size of the largest tensor that the model may hold or compute.
+        max_steps: The most steps that one of its loops may take.
+    """
+    limits = Limits(max_elements, max_steps)
+    token = LIMITS.set(limits)
+    try:
+        graph = reader.read(path_or_model)
+    except UnsupportedError:
+        raise
+    except ModelError as error:
+        raise ModelError(f"onnx.load: {error}") from None
+    finally:
+        LIMITS.reset(token)
+    return Model(graph, settings.device_or_default(device), limits)
+
+
+class Model:
+    """Takes its inputs by position or by name, and gives a tuple of outputs.
+
+    Attributes:
+        variables: The weights, each named as in the file. Filters are HWIO.
+        input_names: In the order of the arguments.
+        output_names: In the order of the results.
+        device: Where it runs.
+    """
+
+    def __init__(self, graph: Graph, device: Device, limits: Limits) -> None:
+        self.device, self._limits, self._ports = device, limits, graph.inputs
+        self.input_names = tuple(port.name for port in graph.inputs)
+        self.output_names = tuple(graph.outputs)
+        for each in graph.walk():
+            patterns.fuse(each)
+            each.prune()
+        with pb.device(device):
+            self.variables: list[Variable] = weights.place(graph)
+            self._program = Program(graph)
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> tuple[Any, ...]:
+        token = LIMITS.set(self._limits)
+        try:
+            with pb.device(self.device):
+                arguments = self._arguments(inputs, named)
+                with SizeGuard(self._program.passed):
+                    return tuple(map(_result, self._program({}, *arguments)))
+        finally:
+            LIMITS.reset(token)
+
+    def __repr__(self) -> str:
+        inputs, outputs = ", ".join(map(_describe, self._ports)), ", ".join(self.output_names)
+        return f"<ONNX model ({inputs}) -> ({outputs}) on {self.device}>"
+
+    def _arguments(self, inputs: Sequence[Any], named: dict[str, Any]) -> list[Any]:
+        given = dict(zip(self.input_names, inputs, strict=False))
+        required = (port.name for port in self._ports if not port.optional)
+        problems = [
+            *[f"{len(inputs)} are given"] * (len(inputs) > len(self._ports)),
+            *(f"{name!r} is not one of them" for name in named if name not in self.input_names),
+            *(f"{name!r} is given twice" for name in named if name in given),
+            *(f"{name!r} is missing" for name in required if name not in given | named),
+        ]
+        if problems:
+            raise TypeError(f"onnx: the inputs are {self.input_names}, but {', '.join(problems)}")
+        given |= named
+        sizes: dict[str, tuple[int, str]] = {}
+        return [self._argument(port, given.get(port.name), sizes) for port in self._ports]
+
+    def _argument(self, port: Port, value: Any, sizes: dict[str, tuple[int, str]]) -> Any:
+        if value is None and port.optional:
+            return None
+        if not port.sequence:
+            return self._tensor(port, value, sizes)
+        if not isinstance(value, list | tuple):
+            raise TypeError(f"onnx: {port.name} is a list of tensors, not {type(value).__name__}")
+        return [self._tensor(port, each, {}) for each in value]
+
+    def _tensor(self, port: Port, value: Any, sizes: dict[str, tuple[int, str]]) -> Any:
+        wanted = f"onnx: the model takes {_describe(port)}, but it"
+        if isinstance(value, pb.Tensor | Variable) and value._device not in (None, self.device):
+            raise pb.DeviceError(f"{wanted} is on {value.device}, and the model on {self.device}")
+        x = pb.asarray(value, device=self.device)
+        if port.dtype is not None and x.dtype != port.dtype:
+            # Python's numbers have no width of their own.
+            plain = not isinstance(value, np.ndarray | np.generic | pb.Tensor | Variable)
+            fitting = {"f": "if", "i": "i", "u": "i"}.get(KINDS[port.dtype], "")
+            if not (plain and KINDS[x.dtype] in fitting):
+                raise pb.DtypeError(f"{wanted} has dtype {x.dtype}")
+            x = pb.asarray(value, port.dtype, self.device)
+        if port.shape is None:
+            return x
+        pairs = list(zip(port.shape, x.shape, strict=False))
+        if x.ndim != len(port.shape) or any(type(a) is int and a != b for a, b in pairs):
+            raise pb.ShapeError(f"{wanted} has shape {x.shape}")
+        for name, size in pairs:
+            if isinstance(name, str) and name.isidentifier():
+                first, owner = sizes.setdefault(name, (size, port.name))
+                if first != size:
+                    raise pb.ShapeError(
+                        f"{wanted} has shape {x.shape}, and {name} is {first} in {owner}"
+                    )
+        return x
+
+
+def _describe(port: Port) -> str:
+    sizes = ["..."] if port.shape is None else ["?" if n is None else str(n) for n in port.shape]
+    return f"{port.name}: {'any' if port.dtype is None else port.dtype}[{', '.join(sizes)}]"
+
+
+def _result(value: Any) -> Any:
+    if type(value) is list:
+        return list(map(_result, value))
+    # An alias, so that `+=` on a result cannot reach a constant of the model.
+    return None if value is None else pb.asarray(as_tensor(value))._alias()

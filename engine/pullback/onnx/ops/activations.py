@@ -1,0 +1,119 @@
+"""Activations with attributes, the softmaxes, and dropout."""
+
+import math
+from typing import Any, Literal
+
+import pullback as pb
+from pullback import nn
+from pullback.core.tensor import Tensor
+from pullback.onnx.table import Function, op
+from pullback.onnx.values import Host, along, axis_of
+
+Approximation = Literal["none", "tanh"]
+
+
+@op("LeakyRelu", elementwise=True)
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return nn.leaky_relu(x, alpha)
+
+
+@op("PRelu", elementwise=True)
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
+    return pb.where(x > 0, x, x * slope)
+
+
+@op("Elu", elementwise=True)
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return nn.elu(x, alpha)
+
+
+@op("Selu", elementwise=True)
+def selu(
+    x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323
+) -> Tensor:
+    return gamma * nn.elu(x, alpha)
+
+
+@op("Celu", elementwise=True)
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return pb.where(x > 0, x, alpha * pb.expm1(x / alpha))
+
+
+@op("Gelu", elementwise=True)
+def gelu(x: Tensor, *, approximate: Approximation = "none") -> Tensor:
+    return nn.gelu(x, approximate == "tanh")
+
+
+@op("GeGLU", elementwise=True)
+def geglu(a: Tensor, b: Tensor, *, approximate: Approximation = "none") -> Tensor:
+    return gelu(a, approximate=approximate) * b
+
+
+@op("Swish", elementwise=True)
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return nn.silu(x) if alpha == 1 else x * nn.sigmoid(alpha * x)
+
+
+@op("SwiGLU", elementwise=True)
+def swiglu(a: Tensor, b: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return swish(a, alpha=alpha) * b
+
+
+@op("HardSigmoid", elementwise=True)
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return pb.clip(alpha * x + beta, 0, 1)
+
+
+@op("ThresholdedRelu", elementwise=True)
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return pb.where(x > alpha, x, 0)
+
+
+@op("Shrink", elementwise=True)
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    return pb.where(x < -lambd, x + bias, pb.where(x > lambd, x - bias, 0)).astype(x.dtype)
+
+
+def _over_classes(function: Function, x: Tensor, axis: int | None, opset: int) -> Tensor:
+    """Before opset 13, the classes span all the axes from `axis` on."""
+    if opset >= 13:
+        return function(x, axis_of(-1 if axis is None else axis, x.ndim))
+    axis = axis_of(1 if axis is None else axis, x.ndim)
+    return function(x.reshape((*x.shape[:axis], math.prod(x.shape[axis:]))), axis).reshape(x.shape)
+
+
+@op("Softmax")
+def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+    return _over_classes(nn.softmax, x, axis, opset)
+
+
+@op("LogSoftmax")
+def log_softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+    return _over_classes(nn.log_softmax, x, axis, opset)
+
+
+@op("Hardmax")
+def hardmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
+    def first_largest(x: Tensor, axis: int) -> Tensor:
+        places = along(pb.arange(x.shape[axis]), axis, x.ndim)
+        return (places == pb.argmax(x, axis, keepdims=True)).astype(x.dtype)
+
+    return _over_classes(first_largest, x, axis, opset)
+
+
+@op("Dropout", pure=False)
+def dropout(
+    x: Tensor,
+    rate: Host | None = None,
+    training: Host | None = None,
+    *,
+    outputs: int,
+    ratio: float = 0.5,
+    seed: int = 0,
+) -> Any:
+    """It draws from Pullback's stream, whatever the seed."""
+    ratio = ratio if rate is None else rate.item()
+    if training is None or not training.item() or not ratio:
+        return x if outputs == 1 else (x, pb.ones(x.shape, pb.bool))
+    factors = nn.dropout(pb.ones_like(x), ratio)
+    return x * factors, factors != 0

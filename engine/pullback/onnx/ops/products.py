@@ -1,0 +1,43 @@
+"""Matrix products."""
+
+import pullback as pb
+from pullback import nn
+from pullback.core.tensor import Tensor
+from pullback.onnx.table import op
+
+
+@op("MatMul")
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    return a @ b
+
+
+@op("Gemm")
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Tensor:
+    if not a.ndim == b.ndim == 2:
+        raise pb.ShapeError(f"needs two matrices, not the shapes {a.shape} and {b.shape}")
+    a, b = a.T if transA else a, b.T if transB else b
+    if c is not None and alpha == beta == 1 and c.shape == b.shape[1:]:
+        return nn.linear(a, b, c)
+    y = a @ b if alpha == 1 else alpha * (a @ b)
+    if c is not None and beta:
+        y = y + (c if beta == 1 else beta * c)
+    return y.astype(a.dtype)
+
+
+@op("Einsum")
+def einsum(*xs: Tensor, equation: str) -> Tensor:
+    return pb.einsum(equation.replace(" ", ""), *xs).astype(xs[0].dtype)
+
+
+@op("Det")
+def determinant(x: Tensor) -> Tensor:
+    return pb.linalg.det(x)
