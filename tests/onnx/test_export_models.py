@@ -142,6 +142,14 @@ def test_indexing():
     round_trip(f, normal(3, 4, 5), np.array([2, -3]))
 
 
+def test_integers_and_bools():
+    def f(pixels, n):
+        odd = n % 2 == 1
+        return pixels.sum(), n // (n + 2), n % -3, pb.where(odd, n > 0, ~odd), odd.any()
+
+    round_trip(f, np.full(3, 200, "uint8"), np.arange(-4, 4))
+
+
 def test_a_graph_of_gradients():
     model = shaken(nn.Sequential(nn.Conv2d(2, 3, 3, 2), nn.relu, nn.MaxPool2d(2), nn.Flatten()))
     graph = pb.make_graph(
@@ -202,15 +210,15 @@ def test_all_that_cannot_be_exported_is_listed(tmp_path):
         pb.linalg.det(x)  # nothing needs it
         return pb.cond(n > 0, pb.linalg.inv, mine, pb.linalg.cholesky(x)), n << 1
 
-    with pytest.raises(NotImplementedError) as error:
+    with pytest.raises(pb.onnx.UnsupportedError) as error:
         pb.onnx.export(pb.make_graph(f, pb.Spec((2, 2)), pb.Spec((), "int32")), tmp_path / "m")
     assert str(error.value).endswith("ops: bitwise_left_shift on int32, cholesky, inv, mine")
-    assert not list(tmp_path.iterdir())
+    assert len(error.value.missing) == 4 and not list(tmp_path.iterdir())
 
 
 def test_a_model_in_training_is_refused():
     model = nn.Sequential(nn.BatchNorm(3), nn.Dropout(0.5))
-    with pytest.raises(NotImplementedError, match=r"(?s)dropout.*assigns variables.*eval\(\)"):
+    with pytest.raises(pb.onnx.UnsupportedError, match=r"(?s)dropout.*assigns variables.*eval\(\)"):
         pb.onnx.export(pb.make_graph(model, pb.Spec((2, 3))))
 
 

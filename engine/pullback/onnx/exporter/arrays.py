@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core.dtypes import Dtype, bool_, int32, int64
+from pullback.core.dtypes import Dtype, bool_, int32, int64, uint64
 from pullback.core.spec import Shape, broadcast
 from pullback.core.tensor import Tensor
 from pullback.graph.control_ops import scan
@@ -153,6 +153,8 @@ def _reduce(op_type: str, x: Tensor, *, axes: Shape, keepdims: bool) -> Tensor:
         return x
     if x.dtype is bool_:
         return _reduce(op_type, x.astype(int32), axes=axes, keepdims=keepdims).astype(bool_)
+    if x.dtype is uint64 and op_type == "ReduceSum":  # the same bits, and runtimes have it
+        return _reduce(op_type, x.astype(int64), axes=axes, keepdims=keepdims).astype(uint64)
     stored, places = as_stored(x)
     y = node(op_type, stored, sorted(places[axis] for axis in axes), keepdims=int(keepdims))
     return permute_dims(y, places if keepdims else _without(places, axes))

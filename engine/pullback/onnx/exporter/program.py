@@ -78,7 +78,8 @@ class Scope:
 
     def store_transposed(self) -> None:
         """An array that only one Transpose reads, as filters are, is stored that way instead."""
-        readers, replaced = self.readers(), {}
+        readers = self.readers()
+        replaced: dict[Value, Value] = {}
         for call in self.all_calls():
             call.inputs = [replaced.get(value, value) if value else None for value in call.inputs]
             source = call.inputs[0] if call.op_type == "Transpose" else None

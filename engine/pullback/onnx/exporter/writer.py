@@ -71,8 +71,10 @@ def stored_order(x: Tensor) -> Shape:
     if is_constant(x):
         return tuple(range(x.ndim))
     # A new axis stays behind the one before it.
-    places = list(itertools.accumulate(x._data.axes, lambda a, b: a if b is None else b))
-    return tuple(sorted(range(x.ndim), key=lambda i: -1 if places[i] is None else places[i]))
+    places = [-1]
+    for axis in x._data.axes:
+        places.append(places[-1] if axis is None else axis)
+    return tuple(sorted(range(x.ndim), key=places[1:].__getitem__))
 
 
 class _Refused(Exception):
