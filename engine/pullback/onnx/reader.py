@@ -44,13 +44,7 @@ def read(source: Any) -> Graph:
     reader = _Reader(onnx, model, Storage(folder))
     graph = reader.graph(model.graph, set())
     if reader.missing:
-        missing = tuple(sorted(reader.missing))
-        error = UnsupportedError(
-            f"onnx.load: Pullback does not support: {'; '.join(missing)}. "
-            "To supply an op, add a function to pb.onnx.OPS"
-        )
-        error.missing = missing
-        raise error
+        raise UnsupportedError(reader.missing)
     return graph
 
 
@@ -172,7 +166,8 @@ class _Reader:
             return defs.get_schema(proto.op_type, version) if known else None
 
         schema, nearest = schema_at(opset), min(max(opset, OLDEST_OPSET), NEWEST_OPSET)
-        if opset != nearest:
+        # Opset 11 only gave Scan negative axes.
+        if opset != nearest and not (proto.op_type == "Scan" and opset in (9, 10)):
             other = schema_at(nearest)
             if not (schema and other and schema.since_version == other.since_version):
                 self.missing.add(f"{proto.op_type} of opset {opset}")

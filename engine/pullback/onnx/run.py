@@ -16,7 +16,7 @@ from pullback.core.interpreter import BOTTOM, on_top
 from pullback.core.tensor import Tensor
 from pullback.devices import CPU
 from pullback.onnx import values
-from pullback.onnx.errors import ModelError
+from pullback.onnx.errors import ModelError, UnsupportedError
 from pullback.onnx.limits import SizeGuard
 from pullback.onnx.nodes import Graph, Node
 from pullback.onnx.table import ELEMENTWISE, PURE
@@ -47,6 +47,8 @@ class Program:
         for step in self.steps:
             try:
                 step.run(scope)
+            except UnsupportedError:
+                raise
             except Exception as error:
                 kind = next((k for k in _KEPT_ERRORS if isinstance(error, k)), ModelError)
                 node, cause = step.node, str(error).removeprefix("onnx: ")

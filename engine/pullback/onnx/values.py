@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 import pullback as pb
 from pullback.core import settings
-from pullback.core.dtypes import Dtype
+from pullback.core.dtypes import Dtype, is_half
 from pullback.core.tensor import Tensor
 
 # In elements. Anything larger describes no shape, and belongs on the device.
@@ -122,3 +122,7 @@ def along(x: Any, axis: int, ndim: int) -> Any:
 
 def cut(x: Tensor, axis: int, key: slice | int) -> Tensor:
     return x[(*[slice(None)] * axis_of(axis, x.ndim), key)]
+
+
+def widened(x: Tensor) -> Tensor:
+    return x.astype(pb.float32) if is_half(x.dtype) else x

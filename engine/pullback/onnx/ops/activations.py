@@ -6,8 +6,9 @@ from typing import Any, Literal
 import pullback as pb
 from pullback import nn
 from pullback.core.tensor import Tensor
+from pullback.onnx.errors import UnsupportedError
 from pullback.onnx.table import Function, op
-from pullback.onnx.values import Host, along, axis_of
+from pullback.onnx.values import Host, along, axis_of, widened
 
 Approximation = Literal["none", "tanh"]
 
@@ -87,9 +88,20 @@ def softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
     return _over_classes(nn.softmax, x, axis, opset)
 
 
+def log_probabilities(x: Tensor, axis: int) -> Tensor:
+    """ONNX wants the largest accurate even when it is nearly 0, so its 1 stays out of the sum."""
+    if not x.size:
+        return x
+    shifted = widened(x) - pb.stop_gradient(x).max(axis=axis, keepdims=True)
+    top = shifted == 0
+    ties = top.astype(shifted.dtype).sum(axis=axis, keepdims=True) - 1
+    rest = pb.where(top, pb.expm1(shifted), pb.exp(shifted)).sum(axis=axis, keepdims=True)
+    return (shifted - pb.log1p(rest + ties)).astype(x.dtype)
+
+
 @op("LogSoftmax")
 def log_softmax(x: Tensor, *, opset: int, axis: int | None = None) -> Tensor:
-    return _over_classes(nn.log_softmax, x, axis, opset)
+    return _over_classes(log_probabilities, x, axis, opset)
 
 
 @op("Hardmax")
@@ -109,11 +121,12 @@ def dropout(
     *,
     outputs: int,
     ratio: float = 0.5,
-    seed: int = 0,
+    seed: int | None = None,
 ) -> Any:
-    """It draws from Pullback's stream, whatever the seed."""
     ratio = ratio if rate is None else rate.item()
     if training is None or not training.item() or not ratio:
         return x if outputs == 1 else (x, pb.ones(x.shape, pb.bool))
+    if seed is not None:
+        raise UnsupportedError(["Dropout with the attribute seed, in training"])
     factors = nn.dropout(pb.ones_like(x), ratio)
     return x * factors, factors != 0

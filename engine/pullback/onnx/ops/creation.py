@@ -1,4 +1,4 @@
-"""Constants, ranges and random numbers. The last come from Pullback's stream, whatever the seed."""
+"""Constants, ranges and random numbers. The last come from Pullback's stream, so a seed is refused."""
 
 import math
 from typing import Any
@@ -62,27 +62,27 @@ def one_hot(indices: Tensor, depth: Host, values: Fixed, *, axis: int = -1) -> T
 
 @op("RandomNormal", pure=False)
 def random_normal(
-    *, shape: Ints, dtype: Type = pb.float32, mean: float = 0, scale: float = 1, seed: float = 0
+    *, shape: Ints, dtype: Type = pb.float32, mean: float = 0, scale: float = 1
 ) -> Tensor:
     return pb.random.normal(checked_shape(shape), mean, scale, dtype=dtype)
 
 
 @op("RandomUniform", pure=False)
 def random_uniform(
-    *, shape: Ints, dtype: Type = pb.float32, low: float = 0, high: float = 1, seed: float = 0
+    *, shape: Ints, dtype: Type = pb.float32, low: float = 0, high: float = 1
 ) -> Tensor:
     return pb.random.uniform(checked_shape(shape), low, high, dtype=dtype)
 
 
 @op("RandomNormalLike", pure=False)
 def random_normal_like(
-    x: Raw, *, dtype: Type | None = None, mean: float = 0, scale: float = 1, seed: float = 0
+    x: Raw, *, dtype: Type | None = None, mean: float = 0, scale: float = 1
 ) -> Tensor:
     return pb.random.normal(x.shape, mean, scale, dtype=x.dtype if dtype is None else dtype)
 
 
 @op("RandomUniformLike", pure=False)
 def random_uniform_like(
-    x: Raw, *, dtype: Type | None = None, low: float = 0, high: float = 1, seed: float = 0
+    x: Raw, *, dtype: Type | None = None, low: float = 0, high: float = 1
 ) -> Tensor:
     return pb.random.uniform(x.shape, low, high, dtype=x.dtype if dtype is None else dtype)

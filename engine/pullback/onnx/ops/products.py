@@ -22,9 +22,9 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    if not a.ndim == b.ndim == 2:
-        raise pb.ShapeError(f"needs two matrices, not the shapes {a.shape} and {b.shape}")
-    a, b = a.T if transA else a, b.T if transB else b
+    if b.ndim != 2:
+        raise pb.ShapeError(f"B must be a matrix, but has shape {b.shape}")
+    a, b = a.mT if transA else a, b.T if transB else b
     if c is not None and alpha == beta == 1 and c.shape == b.shape[1:]:
         return nn.linear(a, b, c)
     y = a @ b if alpha == 1 else alpha * (a @ b)

@@ -52,7 +52,6 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
     return x.reshape((math.prod(x.shape[:axis]), math.prod(x.shape[axis:])))
 
 
-# What became an input in a later opset is `given`, beside the attribute that it was before.
 @op("Squeeze")
 def squeeze(x: Tensor, given: Host | None = None, *, axes: Ints | None = None) -> Tensor:
     axes = axes if given is None else ints(given)
@@ -129,19 +128,19 @@ def pad(
     widths = [(0, 0)] * x.ndim
     for axis, before, after in zip(chosen, amounts, amounts[len(chosen) :], strict=False):
         widths[axis_of(axis, x.ndim)] = before, after
+    return padded(x, widths, mode, None if value is None else value.reshape(()))
+
+
+def padded(
+    x: Tensor, widths: list[tuple[int, int]], mode: str = "constant", value: Tensor | None = None
+) -> Tensor:
+    """A negative width cuts."""
     shape = checked_shape(n + sum(pair) for n, pair in zip(x.shape, widths, strict=True))
-    if min(amounts, default=0) < 0:
-        x = x[
-            tuple(
-                slice(max(-a, 0), max(n + min(b, 0), 0))
-                for n, (a, b) in zip(x.shape, widths, strict=True)
-            )
-        ]
-        widths = [(min(max(a, 0), n), 0) for n, (a, _) in zip(shape, widths, strict=True)]
-        widths = [(a, n - m - a) for n, m, (a, _) in zip(shape, x.shape, widths, strict=True)]
-    if mode != "constant" or value is None:
-        return pb.pad(x, widths, mode)
-    return pb.where(pb.pad(pb.ones(x.shape, pb.bool), widths), pb.pad(x, widths), value.reshape(()))
+    kept = (slice(max(-a, 0), min(b, 0) or None) for a, b in widths)
+    x = x[tuple(kept)]
+    before = (min(max(a, 0), n) for n, (a, _) in zip(shape, widths, strict=True))
+    added = [(a, n - m - a) for n, m, a in zip(shape, x.shape, before, strict=True)]
+    return pb.pad(x, added, mode, constant_values=value if mode == "constant" else None)
 
 
 @op("CenterCropPad")
