@@ -210,15 +210,15 @@ def test_all_that_cannot_be_exported_is_listed(tmp_path):
         pb.linalg.det(x)  # nothing needs it
         return pb.cond(n > 0, pb.linalg.inv, mine, pb.linalg.cholesky(x)), n << 1
 
-    with pytest.raises(pb.onnx.UnsupportedError) as error:
+    with pytest.raises(NotImplementedError) as error:
         pb.onnx.export(pb.make_graph(f, pb.Spec((2, 2)), pb.Spec((), "int32")), tmp_path / "m")
     assert str(error.value).endswith("ops: bitwise_left_shift on int32, cholesky, inv, mine")
-    assert len(error.value.missing) == 4 and not list(tmp_path.iterdir())
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_model_in_training_is_refused():
     model = nn.Sequential(nn.BatchNorm(3), nn.Dropout(0.5))
-    with pytest.raises(pb.onnx.UnsupportedError, match=r"(?s)dropout.*assigns variables.*eval\(\)"):
+    with pytest.raises(NotImplementedError, match=r"(?s)dropout.*assigns variables.*eval\(\)"):
         pb.onnx.export(pb.make_graph(model, pb.Spec((2, 3))))
 
 

@@ -57,7 +57,7 @@ def test_the_samples_give_the_same_results(name):
 @pytest.mark.parametrize("name", sorted(REFUSED))
 def test_the_rest_is_refused_by_name(name):
     trial = next(t for t in trials(OPS[name], [pb.float32]) if not t.sample.error)
-    with pytest.raises(pb.onnx.UnsupportedError, match=rf"^onnx.export: .*\b{name}\b"):
+    with pytest.raises(NotImplementedError, match=rf"^onnx.export: .*\b{name}\b"):
         pb.onnx.export(pb.make_graph(trial.call, *trial.tensors()))
 
 

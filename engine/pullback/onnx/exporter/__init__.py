@@ -13,7 +13,7 @@ def export(graph: Graph, path: str | os.PathLike[str] | None = None) -> Any:
 
     The inputs are named `x0`, `x1`, ... and the outputs `y0`, `y1`, ..., in the order and with the
     shapes of `graph.inputs` and `graph.outputs`. Variables become initializers, with their present
-    values. What ONNX cannot express raises an `UnsupportedError` that lists all of it.
+    values. What ONNX cannot express raises a `NotImplementedError` that lists all of it.
 
     >>> import pullback as pb
     >>> w = pb.Variable(pb.ones((3, 2)), name="w")

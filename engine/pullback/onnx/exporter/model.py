@@ -16,7 +16,6 @@ from pullback.core.variable import Variable
 from pullback.devices import CPU
 from pullback.graph.graph import Graph
 from pullback.io.atomic import replacing
-from pullback.onnx.errors import UnsupportedError
 from pullback.onnx.exporter.program import IR_VERSION, OPSET, Scope, Value, tensor_proto
 from pullback.onnx.exporter.table import TABLE
 from pullback.onnx.exporter.writer import Writer, as_tensor
@@ -94,9 +93,7 @@ def _refuse_what_is_missing(graph: Graph, main: Scope) -> None:
             "For dropout and batch norm, call the module's eval() before make_graph"
         )
     if problems:
-        error = UnsupportedError("onnx.export: " + ";\nand ".join(problems))
-        error.missing = tuple(refused)
-        raise error
+        raise NotImplementedError("onnx.export: " + ";\nand ".join(problems))
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
