@@ -1,14 +1,23 @@
 """What `patterns` puts in a graph. Shapes that a fused op does not take get the plain formula."""
 
+import math
+
 import pullback as pb
 from pullback import nn
 from pullback.core.tensor import Tensor
 from pullback.onnx.ops.activations import softmax
-from pullback.onnx.table import ELEMENTWISE
+from pullback.onnx.table import ELEMENTWISE, PURE, Function
 
 
-def linear(x: Tensor, w: Tensor, b: Tensor) -> Tensor:
-    return nn.linear(x, w, b) if w.ndim == 2 and b.shape == w.shape[1:] else x @ w + b
+def linear(x: Tensor, w: Tensor, b: Tensor, *others: Tensor, then: Function = pb.asarray) -> Tensor:
+    """`then(x @ w + b, *others)`. On the rows of the product, `jit` runs `then` in its kernel."""
+    if w.ndim != 2 or b.shape != w.shape[1:] or not x.ndim:
+        return then(x @ w + b, *others)
+    shape, rows = (*x.shape[:-1], w.shape[1]), math.prod(x.shape[:-1])
+    y = nn.linear(x.reshape((rows, x.shape[-1])), w, b)
+    if any(other.shape != shape for other in others):
+        return then(y.reshape(shape), *others)
+    return then(y, *(other.reshape(y.shape) for other in others)).reshape(shape)
 
 
 def layer_norm(x: Tensor, gain: Tensor, bias: Tensor, *, eps: float) -> Tensor:
@@ -23,6 +32,7 @@ def gelu(x: Tensor) -> Tensor:
 
 
 ELEMENTWISE.add(gelu)
+PURE.update((linear, gelu))
 
 
 def attention(

@@ -65,7 +65,6 @@ class Model:
         self.output_names = tuple(graph.outputs)
         for each in graph.walk():
             patterns.fuse(each)
-            each.prune()
         with pb.device(device):
             self.variables: list[Variable] = weights.place(graph)
             self._program = Program(graph)

@@ -25,19 +25,20 @@ Match = tuple[Function, list[str], dict[str, Any]] | None
 
 
 def fuse(graph: Graph) -> None:
-    finder = _Finder(graph)
-    rules = {
-        "Add": (finder.layer_norm, finder.linear),
-        "Mul": (finder.gelu,),
-        "MatMul": (finder.attention,),
+    layers = {
+        "Add": (_Finder.layer_norm, _Finder.linear),
+        "Mul": (_Finder.gelu,),
+        "MatMul": (_Finder.attention,),
     }
-    for i, node in enumerate(graph.nodes):
-        for rule in rules.get(node.op, ()) if node.function in PURE else ():
-            if match := rule(node):
+    for rules in layers, dict.fromkeys(("Add", "Relu", "gelu"), (_Finder.after_linear,)):
+        finder = _Finder(graph)
+        for i, node in enumerate(graph.nodes):
+            tried = rules.get(node.op, ()) if node.function in PURE else ()
+            if match := next(filter(None, (rule(finder, node) for rule in tried)), None):
                 function, inputs, attributes = match
                 name = function.__name__
                 graph.nodes[i] = Node(name, node.name, function, inputs, node.outputs, attributes)
-                break
+        graph.prune()
 
 
 def _either_way(node: Node | None) -> Iterator[tuple[str, str]]:
@@ -78,6 +79,13 @@ class _Finder:
             node = self.made_by(product, "MatMul")
             if node and self.readers[product] == 1 and bias in self.constants:
                 return fused.linear, [*node.inputs, bias], {}
+        return None
+
+    def after_linear(self, node: Node) -> Match:
+        """An activation, or the sum with a skip connection."""
+        for name, *others in node.inputs, node.inputs[::-1]:
+            if (linear := self.made_by(name, "linear")) and self.readers[name] == 1:
+                return fused.linear, [*linear.inputs, *others], {"then": node.function}
         return None
 
     def mean_of(self, name: str) -> str:

@@ -26,8 +26,15 @@ def _tensors(values: Sequence[Any]) -> list[Any]:
 def if_(condition: Raw, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Any, ...]:
     if (known := if_known(condition)) is not None:
         return tuple(then_branch() if known.item() else else_branch())
+
+    def traced(branch: Subgraph) -> list[Any]:
+        results = _tensors(branch())
+        if any(y is None for y in results):
+            raise pb.NoValueError("a traced condition cannot choose an empty optional")
+        return results
+
     flag = as_tensor(condition)
-    return tuple(pb.cond(flag, lambda: _tensors(then_branch()), lambda: _tensors(else_branch())))
+    return tuple(pb.cond(flag, lambda: traced(then_branch), lambda: traced(else_branch)))
 
 
 @op("Loop", pure=False)

@@ -1,7 +1,7 @@
 """Convolutions. They take and give images with the channels last."""
 
 import functools
-from typing import Any
+from typing import Any, Literal
 
 import pullback as pb
 from pullback import nn
@@ -10,7 +10,7 @@ from pullback.onnx.limits import checked_steps
 from pullback.onnx.ops.shapes import padded
 from pullback.onnx.ops.windows import AutoPad, Axis, declared, halves, plane, settled
 from pullback.onnx.table import op
-from pullback.onnx.values import ChannelsLast, Image, Ints
+from pullback.onnx.values import ChannelsLast, Image, Ints, widened
 
 
 def _options(axes: list[Axis]) -> dict[str, Any]:
@@ -58,6 +58,23 @@ def conv(
     axes = declared(x.shape[1:-1], _kernel(w, kernel_shape), strides, dilations, pads)
     filters = pb.permute_dims(w, (*range(2, w.ndim), 1, 0))
     return ChannelsLast(_convolved(x, filters, b, settled(axes, auto_pad), group))
+
+
+@op("CausalConvWithState")
+def causal_conv(
+    x: Image,
+    w: Tensor,
+    b: Tensor | None = None,
+    past: Image | None = None,
+    *,
+    activation: Literal["none", "silu", "swish"] = "none",
+    dilation: int = 1,
+) -> tuple[ChannelsLast, ChannelsLast]:
+    (_, length, channels), history = x.shape, (w.shape[2] - 1) * dilation
+    whole = pb.pad(x, {1: (history, 0)}) if past is None else pb.concat([past, x], axis=1)
+    y = conv(widened(whole), w, b, dilations=(dilation,), group=channels).held if length else x
+    y = y if activation == "none" else nn.silu(y)
+    return ChannelsLast(y.astype(x.dtype)), ChannelsLast(whole[:, length:])
 
 
 @op("ConvTranspose")

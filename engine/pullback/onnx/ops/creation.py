@@ -1,4 +1,4 @@
-"""Constants, ranges and random numbers. The last come from Pullback's stream, so a seed is refused."""
+"""Constants, ranges and random numbers, which come from Pullback's stream and so take no seed."""
 
 import math
 from typing import Any

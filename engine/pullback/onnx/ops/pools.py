@@ -1,4 +1,4 @@
-"""Pools. Plain ones in one or two dimensions take the tuned kernels, and the rest gather patches."""
+"""Pools. Plain ones in one or two dimensions take the tuned kernels, and others gather patches."""
 
 import math
 from typing import Any
@@ -7,6 +7,7 @@ import pullback as pb
 from pullback import nn
 from pullback.core.dtypes import KINDS
 from pullback.core.tensor import Tensor
+from pullback.onnx.errors import UnsupportedError
 from pullback.onnx.limits import checked_shape
 from pullback.onnx.ops.scatter import scattered
 from pullback.onnx.ops.windows import AutoPad, Axis, declared, patches, plane, settled
@@ -81,6 +82,9 @@ def average_pool(
         declared(x.shape[1:-1], kernel_shape, strides, dilations, pads), auto_pad, ceil_mode
     )
     if count_include_pad and any(axis.overhang for axis in axes):
+        if max(dilations, default=1) > 1:
+            # ONNX's own case counts the overhang here, and ONNX Runtime does not.
+            raise UnsupportedError(["AveragePool with dilations, ceil_mode and count_include_pad"])
         # The padding counts, but the overhang never does.
         x = pb.pad(x, {i: (axis.before, axis.after) for i, axis in enumerate(axes, 1)})
         axes = [

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 import pullback as pb
 from pullback import nn
 from pullback.core.tensor import Tensor
+from pullback.onnx.limits import checked_steps
 from pullback.onnx.ops import activations as library
 from pullback.onnx.table import Function, op
 
@@ -60,7 +61,7 @@ class _Pass(NamedTuple):
             kept = tuple(pb.where(going, *pair) for pair in zip(new, state, strict=True))
             return kept, pb.where(going, new[0], 0)
 
-        steps = nn.linear(self.x, self.wi, self.bi), pb.arange(self.x.shape[0])
+        steps = nn.linear(self.x, self.wi, self.bi), pb.arange(checked_steps(len(self.x)))
         state, ys = pb.scan(step, self.state, steps, reverse=self.reverse)
         return ys, state
 

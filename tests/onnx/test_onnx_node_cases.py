@@ -1,0 +1,107 @@
+"""ONNX's own cases for each op: each gives the expected values, or is refused by name."""
+
+import os
+import pickle
+import warnings
+import zlib
+
+import numpy as np
+import pytest
+
+import pullback as pb
+
+onnx = pytest.importorskip("onnx")
+
+# By the version of onnx, which decides the cases. Any other must pass 900.
+PASSING = {"1.24.0": 1296}
+REQUIRED = {"Resize", "MaxPool", "AveragePool", "ConvTranspose", "LSTM", "If", "Loop"}
+# The runner of ONNX allows bfloat16 two units in the last place.
+BFLOAT16_RTOL = 2**-6
+
+
+def plain(value):
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+@pytest.fixture(scope="module")
+def cases(request):
+    """They are slow to generate, so the workers and later runs share them."""
+    path = request.config.cache.mkdir("onnx") / f"{onnx.__version__}-{np.__version__}.pickle"
+    if not path.exists():
+        from onnx.backend.test.loader import load_model_tests
+
+        with warnings.catch_warnings(action="ignore"):
+            found = [case for case in load_model_tests(kind="node") if "_expanded" not in case.name]
+        if found[0].model is None:
+            pytest.skip("this onnx keeps its cases in files")
+        own = path.with_suffix(f".{os.getpid()}")
+        own.write_bytes(pickle.dumps(found))
+        own.replace(path)
+    return pickle.loads(path.read_bytes())
+
+
+def compare(found, expected, case):
+    if isinstance(expected, list):
+        for pair in zip(found, expected, strict=True):
+            compare(*pair, case)
+    elif expected is None:
+        assert found is None
+    else:
+        found, expected, rtol = found.numpy(), np.asarray(expected), case.rtol
+        assert (found.dtype, found.shape) == (expected.dtype, expected.shape)
+        if expected.dtype.name == "bfloat16":
+            found, expected, rtol = found.astype("f"), expected.astype("f"), BFLOAT16_RTOL
+        if expected.dtype.kind in "biu":
+            np.testing.assert_array_equal(found, expected)
+        np.testing.assert_allclose(found, expected, rtol, case.atol)
+
+
+def passes(case, run=lambda model, inputs: model(*inputs)):
+    try:
+        model = pb.onnx.load(case.model)
+        for inputs, outputs in case.data_sets:
+            compare(run(model, plain(inputs)), plain(outputs), case)
+    except pb.onnx.UnsupportedError as error:
+        named = {*(node.op_type for node in case.model.graph.node), "dtype", "values of"}
+        assert all(any(name in each for name in named) for each in error.missing), case.name
+        return False
+    except Exception as error:
+        error.add_note(f"in {case.name}")
+        raise
+    return True
+
+
+def sample(cases, one_in):
+    return [case for case in cases if zlib.crc32(case.name.encode()) % one_in == 0]
+
+
+def test_every_case_passes_or_is_refused_by_name(cases):
+    passed = [case for case in cases if passes(case)]
+    assert len(passed) >= PASSING.get(onnx.__version__, 900)
+    assert {case.model.graph.node[0].op_type for case in passed} >= REQUIRED
+
+
+def compiled(model, inputs):
+    """The first input is traced. The others are constants, as they may set shapes."""
+    if not inputs or not isinstance(inputs[0], np.ndarray):
+        return model(*inputs)
+    try:
+        return pb.jit(lambda x: model(x, *inputs[1:]))(inputs[0])
+    except pb.NoValueError as error:
+        sized_by_data = "NonZero Unique Compress NonMaxSuppression ConstantOfShape Range Loop If"
+        assert str(error).split()[1] in sized_by_data.split()
+        return model(*inputs)
+
+
+def test_cases_under_jit(cases, request):
+    chosen = sample(cases, 1 if request.config.getoption("--full") else 40)
+    with pb.kernels("auto" if request.config.getoption("--full") else "reference"):
+        assert sum(passes(case, compiled) for case in chosen) > len(chosen) // 2
+
+
+def test_cases_on_a_gpu(cases, gpu_xp, request):
+    chosen = sample(cases, 5 if request.config.getoption("--full") else 300)
+    with pb.device(request.node.callspec.params["gpu_xp"]):
+        assert sum(map(passes, chosen)) >= len(chosen) // 2 > 0
