@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from tests.tflite.tflite_cases import CASES, build
+from tests.tflite.tflite_cases import CASES, Draft, build
 from tests.tflite.tflite_files import litert, noise
 
 DTYPES = ("int8", "uint8")
@@ -53,6 +53,15 @@ def test_tiny_models_on_references(name, dtype, tmp_path):
 def test_tiny_models_compiled(name, dtype, device, tmp_path):
     with pb.kernels("tuned"):
         check_tiny(name, dtype, tmp_path / "m.tflite", 3, jit=True)
+
+
+@pytest.mark.parametrize("seed", [20, 226])
+def test_products_on_which_a_float32_multiplier_would_differ(seed, tmp_path):
+    b = Draft("int8", seed)
+    b.add("MUL", [b.given(256, 1), b.given(1, 256)], b.drawn((256, 256), 0.15), "Mul")
+    path, values = b.write(tmp_path / "m.tflite"), np.arange(256).astype("int8")
+    with pb.kernels("reference"):
+        compare(pb.tflite.load(path, jit=False), litert(path), [values[:, None], values[None]])
 
 
 def test_a_free_batch_takes_any_size(tmp_path):

@@ -181,22 +181,26 @@ def test_inputs_go_by_position_by_name_or_by_signature(path):
         ((a,), {"self": b}, "and none named 'self'"),
         ((a, b), {"x0": a}, "but got 't0' twice"),
     ]:
-        with pytest.raises(TypeError, match=rf"m.tflite: takes the inputs \['t0', 't1'\], {message}"):
+        with pytest.raises(
+            TypeError, match=rf"m.tflite: takes the inputs \['t0', 't1'\], {message}"
+        ):
             model(*inputs, **named)
 
 
 def test_inputs_of_the_wrong_shape_or_dtype(path):
     (x,) = build("classifier", "int8", path).examples()
     model = pb.tflite.load(path)
-    with pytest.raises(pb.ShapeError, match=r"'t0' must have shape \(any, 12, 12, 3\), not \(12, 12"):
+    with pytest.raises(
+        pb.ShapeError, match=r"'t0' must have shape \(any, 12, 12, 3\), not \(12, 12"
+    ):
         model(x[0])
     with pytest.raises(pb.ShapeError, match=r"not \(1, 12, 12, 2\)"):
         model(x[..., :2])
-    with pytest.raises(pb.DtypeError, match="'t0' must be int8, not uint8$"):
+    with pytest.raises(pb.DtypeError, match=r"'t0' must be int8, not uint8$"):
         model(x.view("uint8"))
     with pytest.raises(pb.DtypeError, match=r"not float32\. Quantize it with scale 0\.06"):
         model(x.astype("float32"))
-    with pytest.raises(TypeError, match="m.tflite: the input 't0'"):
+    with pytest.raises(TypeError, match=r"m\.tflite: the input 't0'"):
         model("picture.png")
 
 

@@ -195,6 +195,16 @@ def unary(b, kind, near=0.03, **options):
     b.add(kind, [x], b.drawn(x.shape, near / 2), **options)
 
 
+@case(
+    relu_near_a_tie={"kind": "RELU"},
+    leaky_relu_near_a_tie={"kind": "LEAKY_RELU", "table": "LeakyRelu", "alpha": 0.2},
+)
+def near_a_tie(b, kind, **options):
+    """Dividing these scales in float32 would change one value."""
+    x = b.input((40, 64), b.dtype, 0.036677618, b.low + 128)
+    b.add(kind, [x], b.tensor(x.shape, b.dtype, 0.029199656, b.low + 68), **options)
+
+
 @case()
 def logistic(b):
     x = b.given(40, 64)

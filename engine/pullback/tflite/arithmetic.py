@@ -52,8 +52,7 @@ def _multiply(node: Node) -> Step:
     def product(first: Tensor, second: Tensor) -> Tensor:
         return (first.astype("int32") - a.zero_point) * (second.astype("int32") - b.zero_point)
 
-    # In float32, as LiteRT has it.
-    multiplier = multiplier_of("MUL", float(a.scale * b.scale / y.scale))
+    multiplier = multiplier_of("MUL", float(a.scale) * float(b.scale) / float(y.scale))
     numbers = {"a_offset": -a.zero_point, "b_offset": -b.zero_point, **multiplier._asdict()}
     return _rescaled(node, product, numbers)
 

@@ -44,9 +44,7 @@ def convert(network: Network, device: Device) -> tuple[Layer, ...]:
         except (ValueError, TypeError) as error:
             refused.setdefault(f"{each.kind}: {error}", []).append(each.index)
         else:
-            layers.append(
-                Layer(**vars(each), numbers=step.numbers, _step=step)
-            )
+            layers.append(Layer(**vars(each), numbers=step.numbers, _step=step))
     if refused:
         lines = [f"\n  {what} ({_where(indices)})" for what, indices in refused.items()]
         raise ValueError("these operators are not supported:" + "".join(lines))

@@ -165,7 +165,7 @@ class _Reader:
         raw = _at(self.buffers, buffer, "buffer") if buffer else np.empty(0, "uint8")
         if dtype not in STORED_DTYPES:
             return raw if raw.size or dtype.startswith("variable") else None
-        if not raw.size and math.prod(shape):
+        if not raw.size and 0 not in shape:
             return None
         if raw.size != math.prod(shape) * np.dtype(dtype).itemsize:
             raise Corrupt(f"tensor {index} is {dtype} {shape}, but has {raw.size:,} bytes")

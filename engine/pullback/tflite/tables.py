@@ -1,9 +1,11 @@
 """Functions of one 8-bit value. Each is worked out for all 256 at load, and then looked up.
 
-Scales stay float32 here, and so does arithmetic on them, as in LiteRT.
+Scales are float32, and so is arithmetic on them unless they are widened: each as in LiteRT 2.4.
 """
 
+import ctypes
 import math
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -66,9 +68,16 @@ def _nearest(real: Any) -> Array:
     return (wide + np.copysign(0.5, wide)).astype("int64")
 
 
+def _in_c(name: str, values: Array) -> Array:
+    """LiteRT calls the C library. NumPy rounds otherwise, which shows beside a tie."""
+    library = ctypes.CDLL("ucrtbase" if sys.platform == "win32" else None)
+    function = ctypes.CFUNCTYPE(ctypes.c_float, ctypes.c_float)((name, library))
+    return np.array([function(value) for value in values.tolist()], "float32")
+
+
 @_tabulated(*RELU_BOUNDS)
 def _relu(node: Node, x: TensorInfo, y: TensorInfo, centered: Array) -> Any:
-    multiplier = multiplier_of(node.kind, float(x.scale / y.scale))
+    multiplier = multiplier_of(node.kind, float(x.scale) / float(y.scale))
     bounds = _nearest(np.array(RELU_BOUNDS[node.kind], "float32") / y.scale)
     low, high = _stored(bounds, y).tolist()
     numbers = {"activation_min": low, "activation_max": high, **multiplier._asdict()}
@@ -77,9 +86,9 @@ def _relu(node: Node, x: TensorInfo, y: TensorInfo, centered: Array) -> Any:
 
 @_tabulated("LEAKY_RELU")
 def _leaky_relu(node: Node, x: TensorInfo, y: TensorInfo, centered: Array) -> Any:
-    alpha = np.float32(node.option("alpha"))
-    above = multiplier_of(node.kind, float(x.scale / y.scale))
-    below = multiplier_of(node.kind, float(x.scale * abs(alpha) / y.scale))
+    alpha = node.option("alpha")
+    above = multiplier_of(node.kind, float(x.scale) / float(y.scale))
+    below = multiplier_of(node.kind, float(x.scale) * abs(alpha) / float(y.scale))
     leak = rescale(centered, *below) * (-1 if alpha < 0 else 1)
     numbers = {**above._asdict(), "alpha_multiplier": below.multiplier, "alpha_shift": below.shift}
     return np.where(centered >= 0, rescale(centered, *above), leak), numbers
@@ -87,12 +96,8 @@ def _leaky_relu(node: Node, x: TensorInfo, y: TensorInfo, centered: Array) -> An
 
 @_tabulated("LOGISTIC", "TANH")
 def _saturating(node: Node, x: TensorInfo, y: TensorInfo, centered: Array) -> Any:
-    # By way of float64, since NumPy's float32 functions are less exact than the C library's.
-    real = (x.scale * centered.astype("float32")).astype("float64")
-    if node.kind == "TANH":
-        values = np.tanh(real).astype("float32")
-    else:
-        values = 1 / (1 + np.exp(-real).astype("float32"))
+    real = x.scale * centered.astype("float32")
+    values = _in_c("tanhf", real) if node.kind == "TANH" else 1 / (1 + _in_c("expf", -real))
     return _nearest(values * (1 / y.scale)), {}
 
 
