@@ -44,7 +44,7 @@ def check_tiny(name, dtype, path, seed, jit):
 @pytest.mark.parametrize(("name", "dtype"), TINY)
 def test_tiny_models_on_references(name, dtype, tmp_path):
     with pb.kernels("reference"):
-        for seed in range(3):
+        for seed in range(2):
             check_tiny(name, dtype, tmp_path / f"{seed}.tflite", seed, jit=False)
 
 

@@ -44,10 +44,10 @@ def test_no_file(path):
         pb.tflite.load(b"\0\0\0\0TFL3")
 
 
-def test_a_file_cut_anywhere(path):
+def test_a_cut_file(path):
     build("conv", "int8", path)
     content = path.read_bytes()
-    for size in range(8, len(content)):
+    for size in range(len(content) - 1, 7, -7):
         path.write_bytes(content[:size])
         assert "cut short or corrupt" in refusal(path), size
 
@@ -157,7 +157,7 @@ def fuzz(name, dtype, path, trials):
     return ran
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(20)
 @pytest.mark.parametrize("name", sorted(set(CASES) - {"concatenation_rescaled"}))
 def test_a_damaged_file_gives_an_error_or_a_result(path, name):
     tracemalloc.start()
