@@ -37,7 +37,7 @@ def check_with_sums(xp, name, sample):
     check(xp, name, *sample.inputs, **{**sample.params, "output": None})
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("tensor_cores", [True, False], ids=["mma", "dp4a"])
 @pytest.mark.parametrize("outputs", [(8, 27, 70), (48, 101)], ids=["narrow", "wide"])
 def test_products(gpu_xp, outputs, tensor_cores, monkeypatch):
