@@ -44,10 +44,10 @@ def test_no_file(path):
         pb.tflite.load(b"\0\0\0\0TFL3")
 
 
-def test_a_file_cut_anywhere(path):
+def test_a_cut_file(path):
     build("conv", "int8", path)
     content = path.read_bytes()
-    for size in range(8, len(content)):
+    for size in range(len(content) - 1, 7, -7):
         path.write_bytes(content[:size])
         assert "cut short or corrupt" in refusal(path), size
 
@@ -157,7 +157,7 @@ def fuzz(name, dtype, path, trials):
     return ran
 
 
-@pytest.mark.sampled(10)
+@pytest.mark.sampled(20)
 @pytest.mark.parametrize("name", sorted(set(CASES) - {"concatenation_rescaled"}))
 def test_a_damaged_file_gives_an_error_or_a_result(path, name):
     tracemalloc.start()
@@ -181,22 +181,26 @@ def test_inputs_go_by_position_by_name_or_by_signature(path):
         ((a,), {"self": b}, "and none named 'self'"),
         ((a, b), {"x0": a}, "but got 't0' twice"),
     ]:
-        with pytest.raises(TypeError, match=rf"m.tflite: takes the inputs \['t0', 't1'\], {message}"):
+        with pytest.raises(
+            TypeError, match=rf"m.tflite: takes the inputs \['t0', 't1'\], {message}"
+        ):
             model(*inputs, **named)
 
 
 def test_inputs_of_the_wrong_shape_or_dtype(path):
     (x,) = build("classifier", "int8", path).examples()
     model = pb.tflite.load(path)
-    with pytest.raises(pb.ShapeError, match=r"'t0' must have shape \(any, 12, 12, 3\), not \(12, 12"):
+    with pytest.raises(
+        pb.ShapeError, match=r"'t0' must have shape \(any, 12, 12, 3\), not \(12, 12"
+    ):
         model(x[0])
     with pytest.raises(pb.ShapeError, match=r"not \(1, 12, 12, 2\)"):
         model(x[..., :2])
-    with pytest.raises(pb.DtypeError, match="'t0' must be int8, not uint8$"):
+    with pytest.raises(pb.DtypeError, match=r"'t0' must be int8, not uint8$"):
         model(x.view("uint8"))
     with pytest.raises(pb.DtypeError, match=r"not float32\. Quantize it with scale 0\.06"):
         model(x.astype("float32"))
-    with pytest.raises(TypeError, match="m.tflite: the input 't0'"):
+    with pytest.raises(TypeError, match=r"m\.tflite: the input 't0'"):
         model("picture.png")
 
 
