@@ -58,9 +58,16 @@ def cnn():
             l = Flatten (k)
             logits = Gemm <transB = 1> (l, w4, b4)
         }""",
-        w1=(4, 3, 3, 3), b1=(4,), gain=(4,), bias=(4,), mean=(4,),
-        w2=(4, 2, 3, 3), per_channel=(4, 1, 1), w3=(8, 3, 2, 2),
-        w4=(5, 3), b4=(5,),
+        w1=(4, 3, 3, 3),
+        b1=(4,),
+        gain=(4,),
+        bias=(4,),
+        mean=(4,),
+        w2=(4, 2, 3, 3),
+        per_channel=(4, 1, 1),
+        w3=(8, 3, 2, 2),
+        w4=(5, 3),
+        b4=(5,),
         variance=np.float32([1, 2, 3, 4]),
         scales=np.float32([1, 1, 2, 2]),
     )
@@ -112,8 +119,16 @@ def encoder(masked=-3.4028234663852886e38):
             y = Add (o, x)
         }""",
         opset=11,
-        table=(20, 8), gain=(8,), bias=(8,), w=(8, 8), b=(8,),
-        w2=(8, 6), b2=(6,), w3=(6, 8), b3=(8,), heads=np.int64([2, 4]),
+        table=(20, 8),
+        gain=(8,),
+        bias=(8,),
+        w=(8, 8),
+        b=(8,),
+        w2=(8, 6),
+        b2=(6,),
+        w3=(6, 8),
+        b3=(8,),
+        heads=np.int64([2, 4]),
         **dict(zip(("one", "two", "half"), np.float32([1, 2, 0.5]), strict=True)),
         **dict(zip(("root", "eps", "masked"), np.float32([2**0.5, 1e-5, masked]), strict=True)),
     )

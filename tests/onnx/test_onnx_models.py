@@ -34,6 +34,15 @@ def test_sizes_are_dynamic(wrap, device):
         assert_close(run_encoder(mask=mask, ids=ids), peer(encoder, ids, mask))
 
 
+def test_host_data_follows_the_model(device):
+    proto, x = model("g (float[2] x) => (float[2] y) { y = Mul (x, w) }", w=(2,)), normal(2)
+    with pb.device("cpu"):
+        loaded = pb.onnx.load(proto, device)
+        for (y,) in loaded(x), pb.jit(loaded)(x):
+            assert y.device is loaded.device
+            assert_close([y], peer(proto, x))
+
+
 def test_variables_are_the_weights_alone():
     found = {v.name: v.shape for v in pb.onnx.load(builders.cnn()).variables}
     assert found.keys() == {"w1", "b1", "gain", "bias", "w2", "per_channel", "w3", "w4", "b4"}
@@ -45,7 +54,10 @@ def test_variables_are_the_weights_alone():
             n = BatchNormalization (x, gain, gain, m, m)
             y = Resize (n, "", scales)
         }""",
-        mean=(2,), gain=(2,), ones=np.ones(2, "f"), twice=np.float32([2]),
+        mean=(2,),
+        gain=(2,),
+        ones=np.ones(2, "f"),
+        twice=np.float32([2]),
     )
     assert [v.name for v in pb.onnx.load(shared).variables] == ["gain"]
 
@@ -61,7 +73,9 @@ def lstm():
         """g (float[T, B, 3] x) => (float[T, 2, B, 2] y) {
             y = LSTM <direction = "bidirectional", hidden_size = 2> (x, w, r, b)
         }""",
-        w=(2, 8, 3), r=(2, 8, 2), b=(2, 16),
+        w=(2, 8, 3),
+        r=(2, 8, 2),
+        b=(2, 16),
     )
 
 
@@ -145,7 +159,9 @@ def test_if_is_one_op_under_jit():
     proto = model(
         """g (bool c, float[2] x) => (float[2] y) {
             y = If (c) <then_branch = a () => (float[2] p) { p = Mul (x, w) },
-                        else_branch = b () => (float[2] q) { q = Constant <value_floats = [1.0, 2.0]> () }>
+                        else_branch = b () => (float[2] q) {
+                            q = Constant <value_floats = [1.0, 2.0]> ()
+                        }>
         }""",
         w=(2,),
     )
@@ -186,7 +202,9 @@ def test_a_counted_loop_is_a_scan_unless_its_shapes_change(line, is_scan):
                 {line}
             }}>
         }}""",
-        three=np.int64(3), yes=np.array(True), zero=np.int64([0]),
+        three=np.int64(3),
+        yes=np.array(True),
+        zero=np.int64([0]),
     )
     loaded, x = pb.onnx.load(proto), np.float32([1, 2, 4])
     assert_close(pb.jit(loaded)(x), [x if is_scan else np.float32([0, 1, 3])])
@@ -195,12 +213,14 @@ def test_a_counted_loop_is_a_scan_unless_its_shapes_change(line, is_scan):
 
 LENGTHS = {"n": np.int32([4, 2])}
 UNUSUAL = {
-    "Conv <strides = [2, 1, 2], pads = [1, 0, 1, 0, 1, 1], dilations = [2, 1, 1], group = 2> (x, w, b)": (
+    "Conv <strides = [2, 1, 2], pads = [1, 0, 1, 0, 1, 1], dilations = [2, 1, 1], "
+    "group = 2> (x, w, b)": (
         (2, 4, 5, 4, 5),
         {"w": (6, 2, 2, 3, 2), "b": (6,)},
     ),
     'Conv <auto_pad = "SAME_LOWER", strides = [2]> (x, w)': ((1, 2, 8), {"w": (3, 2, 3)}),
-    "ConvTranspose <strides = [2, 3], pads = [1, 0, 0, 2], output_padding = [1, 1], group = 2> (x, w, b)": (
+    "ConvTranspose <strides = [2, 3], pads = [1, 0, 0, 2], output_padding = [1, 1], "
+    "group = 2> (x, w, b)": (
         (2, 4, 3, 3),
         {"w": (4, 3, 3, 2), "b": (6,)},
     ),
@@ -208,7 +228,8 @@ UNUSUAL = {
         (1, 4, 2, 3, 2),
         {"w": (4, 1, 2, 2, 3)},
     ),
-    "AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], ceil_mode = 1, count_include_pad = 1> (x)": (
+    "AveragePool <kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1], "
+    "ceil_mode = 1, count_include_pad = 1> (x)": (
         (1, 2, 6, 7),
         {},
     ),
@@ -226,7 +247,8 @@ UNUSUAL = {
         (4, 2, 3),
         {"w": (1, 6, 3), "r": (1, 6, 2), "b": (1, 12), **LENGTHS},
     ),
-    'GRU <hidden_size = 2, activations = ["HardSigmoid", "Elu"], activation_alpha = [0.3, 0.7], activation_beta = [0.4]> (x, w, r)': (
+    'GRU <hidden_size = 2, activations = ["HardSigmoid", "Elu"], '
+    "activation_alpha = [0.3, 0.7], activation_beta = [0.4]> (x, w, r)": (
         (4, 2, 3),
         {"w": (1, 6, 3), "r": (1, 6, 2)},
     ),

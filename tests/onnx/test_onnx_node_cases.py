@@ -97,11 +97,10 @@ def compiled(model, inputs):
 
 def test_cases_under_jit(cases, request):
     chosen = sample(cases, 1 if request.config.getoption("--full") else 40)
-    with pb.kernels("auto" if request.config.getoption("--full") else "reference"):
-        assert sum(passes(case, compiled) for case in chosen) > len(chosen) // 2
+    assert sum(passes(case, compiled) for case in chosen) > len(chosen) // 2
 
 
 def test_cases_on_a_gpu(cases, gpu_xp, request):
-    chosen = sample(cases, 5 if request.config.getoption("--full") else 300)
+    chosen = sample(cases, 5 if request.config.getoption("--full") else 100)
     with pb.device(request.node.callspec.params["gpu_xp"]):
         assert sum(map(passes, chosen)) >= len(chosen) // 2 > 0

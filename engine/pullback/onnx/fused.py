@@ -7,6 +7,7 @@ from pullback import nn
 from pullback.core.tensor import Tensor
 from pullback.onnx.ops.activations import softmax
 from pullback.onnx.table import ELEMENTWISE, PURE, Function
+from pullback.onnx.values import Fixed
 
 
 def linear(x: Tensor, w: Tensor, b: Tensor, *others: Tensor, then: Function = pb.asarray) -> Tensor:
@@ -39,7 +40,7 @@ def attention(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    bias: Tensor | None = None,
+    bias: Fixed | None = None,
     *,
     scale: float,
     opset: int,

@@ -110,7 +110,9 @@ class Model:
     def _tensor(self, port: Port, value: Any, sizes: dict[str, tuple[int, str]]) -> Any:
         wanted = f"onnx: the model takes {_describe(port)}, but it"
         if isinstance(value, pb.Tensor | Variable) and value._device not in (None, self.device):
-            raise pb.DeviceError(f"{wanted} is on {value.device}, and the model on {self.device}")
+            error = pb.DeviceError(f"{wanted} is on {value.device}, and the model on {self.device}")
+            error.devices = value.device, self.device  # so that `jit` moves host data there
+            raise error
         x = pb.asarray(value, device=self.device)
         if port.dtype is not None and x.dtype != port.dtype:
             # Python's numbers have no width of their own.

@@ -49,7 +49,7 @@ def _either_way(node: Node | None) -> Iterator[tuple[str, str]]:
 
 class _Finder:
     def __init__(self, graph: Graph) -> None:
-        self.constants = graph.constants
+        self.constants, self.initializers = graph.constants, set(graph.initializers)
         self.dtypes = {port.name: port.dtype for port in graph.inputs}
         # A function that a user has put in the table may mean anything.
         self.makers = {n.outputs[0]: n for n in graph.nodes if n.function in PURE}
@@ -148,7 +148,8 @@ class _Finder:
         weights, v = matmul.inputs
         if not (softmax := self.made_by(weights, "Softmax")) or self.readers[weights] != 1:
             return None
-        scores, masks, scale = softmax.inputs[0], [], 1.0
+        scores, scale = softmax.inputs[0], 1.0
+        masks: list[str] = []
         for rest, mask in _either_way(self.made_by(scores, "Add")):
             if not masks and self.is_hard(mask):
                 scores, masks = rest, [mask]
@@ -164,6 +165,8 @@ class _Finder:
     def is_hard(self, name: str, depth: int = _DEEPEST_SEARCH) -> bool:
         """Whether each value is sure to be 0 or huge, so that booleans can say the same."""
         if (value := self.constants.get(name)) is not None:
+            if value.ndim and name in self.initializers and depth < _DEEPEST_SEARCH:
+                return False  # it may be trained
             return value.dtype.kind == "f" and bool(
                 np.all((value == 0) | (value <= np.float64(-HUGE)))
             )

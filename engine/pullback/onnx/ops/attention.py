@@ -69,7 +69,7 @@ def attention(
         k, v = (pb.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if bias is None and softcap <= 0 and outputs < 4:
-        y = nn.attention(*(x.swapaxes(1, 2) for x in (q, k, v)), seen, scale=scale)
+        y = nn.attention(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), seen, scale=scale)
         return _joined_like(y.swapaxes(1, 2), query), *present
     scores = widened(q) * scale @ widened(k).mT
     capped = softcap * pb.tanh(scores / softcap) if softcap > 0 else scores

@@ -28,12 +28,12 @@ def _convolved(x: Tensor, w: Tensor, b: Tensor | None, axes: list[Axis], groups:
     x = pb.pad(x, {1: first.padding})
 
     def tap(i: int) -> Tensor:
-        slabs = x[:, i * first.dilation :: first.stride][:, : first.count]
-        batch = slabs.reshape((x.shape[0] * first.count, *x.shape[2:]))
+        slabs = x[:, i * first.dilation :: first.stride][:, : first.windows]
+        batch = slabs.reshape((x.shape[0] * first.windows, *x.shape[2:]))
         return _convolved(batch, w[i], None if i else b, rest, groups)
 
     y = functools.reduce(pb.add, map(tap, range(checked_steps(first.size))))
-    return y.reshape((x.shape[0], first.count, *y.shape[1:]))
+    return y.reshape((x.shape[0], first.windows, *y.shape[1:]))
 
 
 def _kernel(w: Tensor, kernel_shape: Ints) -> Ints:

@@ -23,14 +23,23 @@ Activations = tuple[
 Floats = tuple[float, ...]
 State = tuple[Tensor, ...]
 
+
+def _affine(x: Tensor, alpha: float = 1.0, beta: float = 0.0) -> Tensor:
+    return alpha * x + beta
+
+
+def _scaled_tanh(x: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    return alpha * pb.tanh(beta * x)
+
+
 _ACTIVATIONS: dict[str, Function] = {
     "Relu": lambda x: nn.relu(x),
     "Tanh": lambda x: pb.tanh(x),
     "Sigmoid": lambda x: nn.sigmoid(x),
-    "Affine": lambda x, alpha=1.0, beta=0.0: alpha * x + beta,
+    "Affine": _affine,
     "LeakyRelu": library.leaky_relu,
     "ThresholdedRelu": library.thresholded_relu,
-    "ScaledTanh": lambda x, alpha=1.0, beta=1.0: alpha * pb.tanh(beta * x),
+    "ScaledTanh": _scaled_tanh,
     "HardSigmoid": library.hard_sigmoid,
     "Elu": library.elu,
     "Softsign": lambda x: x / (1 + abs(x)),
@@ -68,7 +77,8 @@ class _Pass(NamedTuple):
 
 def _functions(names: tuple[str, ...], alphas: Floats, betas: Floats, clip: Any) -> list[Function]:
     """Each activation that has an alpha or a beta takes the next one."""
-    left, found = {"alpha": list(alphas), "beta": list(betas)}, []
+    left: dict[str, list[Any]] = {"alpha": list(alphas), "beta": list(betas)}
+    found: list[Function] = []
 
     def bounded(function: Function, x: Tensor, clip: Any = clip, **options: float) -> Tensor:
         return function(x if clip is None else pb.clip(x, -clip, clip), **options)

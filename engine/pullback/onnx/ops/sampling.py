@@ -56,7 +56,7 @@ def grid_sample(
     batch, y = along(pb.arange(x.shape[0]), 0, x.ndim - 1), pb.zeros((), grid.dtype)
     for corner in itertools.product(*axes):
         indices, weights = zip(*corner, strict=True)
-        y = y + x[(batch, *indices)] * math.prod(weights)[..., None]
+        y = y + x[(batch, *indices)] * pb.expand_dims(math.prod(weights), axis=-1)
     return ChannelsLast(y.astype(x.dtype))
 
 

@@ -30,7 +30,7 @@ class Axis(NamedTuple):
         return self.before, self.after + self.overhang
 
     @property
-    def count(self) -> int:
+    def windows(self) -> int:
         return (self.length + sum(self.padding) - self.reach) // self.stride + 1
 
 
@@ -59,10 +59,10 @@ def settled(axes: list[Axis], auto_pad: str, ceil_mode: int = 0) -> list[Axis]:
             before, after = halves(0 if auto_pad == "VALID" else max(total, 0), auto_pad)
             axis = axis._replace(before=before, after=after)
         # One more window, unless it would start in the padding.
-        elif ceil_mode and axis.count * axis.stride < axis.length + axis.before:
+        elif ceil_mode and axis.windows * axis.stride < axis.length + axis.before:
             spare = axis.length + sum(axis.padding) - axis.reach
             axis = axis._replace(overhang=-spare % axis.stride)
-        if axis.count < 1:
+        if axis.windows < 1:
             raise pb.ShapeError(f"a window of {axis.reach} does not fit a size of {axis.length}")
         found.append(axis)
     checked_shape(axis.length + sum(axis.padding) for axis in found)
@@ -74,11 +74,11 @@ def patches(x: Tensor, axes: list[Axis], fill: float) -> Tensor:
     n = len(axes)
     padded = pb.pad(x, [(0, 0), *(axis.padding for axis in axes), (0, 0)], constant_values=fill)
     places = (
-        along(pb.arange(axis.count) * axis.stride, i, 2 * n)
+        along(pb.arange(axis.windows) * axis.stride, i, 2 * n)
         + along(pb.arange(axis.size) * axis.dilation, n + i, 2 * n)
         for i, axis in enumerate(axes)
     )
-    counts, taps = (axis.count for axis in axes), math.prod(axis.size for axis in axes)
+    counts, taps = (axis.windows for axis in axes), math.prod(axis.size for axis in axes)
     return padded[(slice(None), *places)].reshape((x.shape[0], *counts, taps, x.shape[-1]))
 
 
