@@ -26,9 +26,11 @@ def plain(value):
 
 
 @pytest.fixture(scope="module")
-def cases(request):
+def cases(request, tmp_path_factory):
     """They are slow to generate, so the workers and later runs share them."""
-    path = request.config.cache.mkdir("onnx") / f"{onnx.__version__}-{np.__version__}.pickle"
+    cache = getattr(request.config, "cache", None)
+    folder = cache.mkdir("onnx") if cache else tmp_path_factory.mktemp("onnx")
+    path = folder / f"{onnx.__version__}-{np.__version__}.pickle"
     if not path.exists():
         from onnx.backend.test.loader import load_model_tests
 
@@ -95,12 +97,14 @@ def compiled(model, inputs):
         return model(*inputs)
 
 
-def test_cases_under_jit(cases, request):
-    chosen = sample(cases, 1 if request.config.getoption("--full") else 40)
-    assert sum(passes(case, compiled) for case in chosen) > len(chosen) // 2
+@pytest.mark.parametrize(("kernels", "full", "usual"), [("reference", 1, 10), ("auto", 10, 100)])
+def test_cases_under_jit(cases, request, kernels, full, usual):
+    chosen = sample(cases, full if request.config.getoption("--full") else usual)
+    with pb.kernels(kernels):
+        assert sum(passes(case, compiled) for case in chosen) > len(chosen) // 2
 
 
 def test_cases_on_a_gpu(cases, gpu_xp, request):
-    chosen = sample(cases, 5 if request.config.getoption("--full") else 100)
+    chosen = sample(cases, 20 if request.config.getoption("--full") else 100)
     with pb.device(request.node.callspec.params["gpu_xp"]):
         assert sum(map(passes, chosen)) >= len(chosen) // 2 > 0
