@@ -8,7 +8,7 @@ comma := ,
 
 demo_EXTRAS := $(GPU_EXTRA)
 test_EXTRAS := test$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
-dev_EXTRAS := $(test_EXTRAS),peers,lint,nvrtc,numba-cuda
+dev_EXTRAS := $(test_EXTRAS),peers,pretrained,lint,nvrtc,numba-cuda
 # With no GPU, CuPy is still what the simulator is compared with.
 dev_PACKAGES := $(if $(GPU_EXTRA),,cupy-cuda13x)
 
