@@ -38,6 +38,8 @@ class Control(Op):
     """`run` takes a program for each body, then the input arrays. `reaches` is as in `Body`."""
 
     _trusted = True
+    # For a scan, how its inputs divide.
+    loop: Any = None
 
     def __init__(
         self,
@@ -258,7 +260,9 @@ class _Scan:
         else:
             rules["composition"] = self.with_carries_kept
         reaches = functools.partial(_reaches_in_a_loop, body, self.carried)
-        return Control("scan", {"step": body}, outputs, self.run, reaches, **rules)
+        op = Control("scan", {"step": body}, outputs, self.run, reaches, **rules)
+        op.loop = self
+        return op
 
     def with_carries_kept(self, *inputs: Tensor) -> Tensors:
         body = self.body

@@ -70,14 +70,7 @@ class Optimizer:
 
         A variable that is listed twice gets one pair, since pairs for one variable are summed.
         """
-        if not callable(loss_fn):
-            raise TypeError(
-                "compute_gradients: takes a function that computes the loss, not "
-                f"{type(loss_fn).__name__}. Write `lambda: loss(...)`"
-            )
-        sources = list(dict.fromkeys(_variables("compute_gradients", variables)))
-        with Tape() as tape:
-            loss = loss_fn()
+        tape, loss, sources = recorded(loss_fn, variables)
         return list(zip(tape.gradient(loss, sources), sources, strict=True))
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
@@ -230,6 +223,20 @@ class Optimizer:
             self.apply_sparse(*distinct(rows, values), variable)
         finally:
             self._rate = before
+
+
+def recorded(
+    loss_fn: Callable[[], Any], variables: Iterable[Variable]
+) -> tuple[Tape, Any, list[Variable]]:
+    """For `compute_gradients`: a tape, the loss on it, and each of the variables once."""
+    if not callable(loss_fn):
+        raise TypeError(
+            "compute_gradients: takes a function that computes the loss, not "
+            f"{type(loss_fn).__name__}. Write `lambda: loss(...)`"
+        )
+    sources = list(dict.fromkeys(_variables("compute_gradients", variables)))
+    with Tape() as tape:
+        return tape, loss_fn(), sources
 
 
 def _variables(name: str, given: Iterable[Variable]) -> list[Variable]:

@@ -22,7 +22,7 @@ from pullback.ops.logic import isfinite
 from pullback.ops.registry import builtin
 from pullback.ops.update import _unless_faulty, update
 from pullback.optim import checks
-from pullback.optim.base import Optimizer, _checked, _variables
+from pullback.optim.base import Optimizer, _checked, recorded
 from pullback.optim.clipping import _each, _stored
 from pullback.optim.rows import write_rows_op
 from pullback.optim.state import _placed, entry, require_match
@@ -118,14 +118,7 @@ class LossScaling:
         self, loss_fn: Callable[[], Any], variables: Iterable[Variable]
     ) -> list[tuple[Tensor, Variable]]:
         """As the optimizer's, by way of the scaled loss."""
-        if not callable(loss_fn):
-            raise TypeError(
-                "compute_gradients: takes a function that computes the loss, not "
-                f"{type(loss_fn).__name__}. Write `lambda: loss(...)`"
-            )
-        sources = list(dict.fromkeys(_variables("compute_gradients", variables)))
-        with Tape() as tape:
-            loss = loss_fn()
+        tape, loss, sources = recorded(loss_fn, variables)
         return list(zip(self.gradient(tape, loss, sources), sources, strict=True))
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:

@@ -54,7 +54,7 @@ def _while_loop(op: Control, *inputs: Tensor) -> Any:
 
 @exports("scan")
 def _scan(op: Control, *inputs: Tensor) -> Any:
-    loop = op._run.__self__
+    loop = op.loop
     start, xs, fixed = loop.parts(inputs)
     stacks = op._specs[len(start) :]
     if not loop.length:
