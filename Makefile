@@ -33,7 +33,7 @@ lint: .venv-dev/installed
 
 bench: .venv-dev/installed
 	.venv-dev/bin/python -m pip install --quiet --editable ".[jax]"
-	for name in race kernels overhead graphs scaling traffic; do .venv-dev/bin/python -m bench.$$name $(ARGS) || exit; done
+	for name in race kernels overhead graphs scaling traffic onnx_models; do .venv-dev/bin/python -m bench.$$name $(ARGS) || exit; done
 
 clean:
 	rm -rf .venv-* build dist reports

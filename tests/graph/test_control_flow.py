@@ -150,3 +150,10 @@ def test_python_ints_count_and_floats_follow_the_arguments(wrap):
     assert wrap(total)(x).item() == 15
     zero = wrap(lambda x: pb.cond(x < 0, lambda x: x, lambda x: 0.0, x))(x[0])
     assert (zero.dtype, zero.item()) == (pb.float64, 0)
+
+
+def test_a_branch_cannot_give_a_value_where_the_other_gives_none():
+    for first, second in (None, [1.0]), ([1.0], None), ((1.0, None), (1.0, 2.0)):
+        choose = pb.jit(lambda x, a=first, b=second: pb.cond(x > 0, lambda: a, lambda: b))
+        with pytest.raises((ValueError, TypeError), match=r"cond: if_false gives.*None"):
+            choose(pb.ones(()))

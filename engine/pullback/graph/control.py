@@ -239,3 +239,7 @@ def _require_alike(what: str, found: Any, wanted: Any, other: str) -> None:
                 f"{what} {gave}{f' at {path}' * bool(path)}, "
                 f"but {other} has {like._spec} on {like.device}"
             )
+    if extra := sorted({*tree.paths(found)} - {*tree.paths(wanted)}):
+        raise ValueError(
+            f"{what} a value{f' at {extra[0]}' * bool(extra[0])}, but {other} has None"
+        )

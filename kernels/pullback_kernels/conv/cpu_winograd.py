@@ -100,7 +100,7 @@ def _plan(dtype: np.dtype[Any], count: int, inputs: int, outputs: int) -> tuple[
     blocks += -blocks % host.threads() if blocks > host.threads() else 0
     block = -(-count // (blocks * height)) * height
     # The hardware alone fetches the filters soon enough, unless they are far larger than the cache.
-    far = POINTS * inputs * outputs * dtype.itemsize > 4 * host.cache_bytes()
+    far = int(POINTS * inputs * outputs * dtype.itemsize > 4 * host.cache_bytes())
     last_vectors = -(-(outputs - (panels - 1) * width) // lanes)
     plan = _Plan(
         patches=count,

@@ -17,6 +17,9 @@ from pullback_kernels.runtime.cpu import host, pool
 
 MOST_DEPTH = 1024
 MOST_ROWS = 4096
+# With no more rows than this, packing a large B would leave no time to hide the wait for memory.
+# Each job then takes one strip of it where it lies, and fetches a block of depth ahead.
+FEW_ROWS, STREAMED_DEPTH = 24, 64
 # Steps of A that lie a multiple of this many bytes apart evict each other from the first-level
 # cache. Such an A is packed, a group of rows at a time, if the job has enough columns to repay it.
 CLASHING_STRIDE = 2048
@@ -72,8 +75,10 @@ class Job(NamedTuple):
     tile_columns: int
     tile: int
     last_tile: int
-    # If A is packed, the tile again, which meanwhile fetches A's next group. Otherwise 0.
+    # The tile again, which meanwhile fetches the next block of a B that is read where it lies, or
+    # else the next group of an A that is packed. It takes this many lines a step. Both may be 0.
     fetching_tile: int
+    fetched_lines: int
 
 
 class Plan(NamedTuple):
@@ -110,6 +115,8 @@ def plan_disjoint(problem: Problem, pieces: Sequence[Piece]) -> Plan:
         rows, depth = _size(piece.rows), (0, _size(piece.depth))
         threads = host.threads() * part / sum(work) / len(batch_ranges)
         blocks, cuts = _cheapest_grid(problem, rows, parts, threads)
+        if _streams(problem, piece):
+            blocks, cuts = _column_blocks(problem, problem.columns), 1
         for batches in batch_ranges:
             for columns in blocks:
                 unit = cpu_tile.tallest(_tile_vectors(problem, columns))
@@ -117,6 +124,12 @@ def plan_disjoint(problem: Problem, pieces: Sequence[Piece]) -> Plan:
                 for span in _cut(rows, max(cuts, -(-rows // (MOST_ROWS - unit))), unit):
                     tasks.append([_job(problem, piece, batches, span, columns, depth, False)])
     return _plan(problem, tasks, 1)
+
+
+def _streams(problem: Problem, piece: Piece) -> bool:
+    plain = len(piece.depth) == 1 and problem.column_stride == 1
+    large = _size(piece.depth) * problem.columns * problem.dtype.itemsize > host.cache_bytes() // 2
+    return plain and large and _size(piece.rows) <= FEW_ROWS
 
 
 def _cheapest_grid(
@@ -241,18 +254,22 @@ def _job(
     depth_block = -(-depth_count // -(-depth_count // most))
     depth_block += -depth_block % 16
 
-    scattered = abs(piece.depth[-1].a) * dtype.itemsize >= cpu_tile.CACHE_LINE
-    clashes = scattered and piece.depth[-1].a * dtype.itemsize % CLASHING_STRIDE == 0
-    packs_a = clashes and piece.rows[-1].a == 1 and column_count >= LEAST_COLUMNS_TO_PACK_A
-    packs_a &= GROUP % height == 0
-    scattered &= not packs_a
-    step = piece.depth[0].other
+    step, streams = piece.depth[0].other, column_count == width and _streams(problem, piece)
     in_place = (
         len(piece.depth) == 1
         and problem.column_stride == 1
         and column_count % width == 0
-        and (step == width or row_count <= 2 * height)
+        and (step == width or row_count <= 2 * height or streams)
     )
+    scattered = abs(piece.depth[-1].a) * dtype.itemsize >= cpu_tile.CACHE_LINE
+    clashes = scattered and piece.depth[-1].a * dtype.itemsize % CLASHING_STRIDE == 0
+    packs_a = clashes and piece.rows[-1].a == 1 and column_count >= LEAST_COLUMNS_TO_PACK_A
+    packs_a &= GROUP % height == 0 and not in_place
+    scattered &= not packs_a
+    lines = int(packs_a)
+    if streams:
+        depth_block = STREAMED_DEPTH
+        lines = -(-width * dtype.itemsize // (cpu_tile.CACHE_LINE * (row_count // height)))
     job = Job(
         *(piece.a, piece.b, piece.c, *batches, *rows, columns[0], column_count, *depth),
         depth_block=depth_block,
@@ -262,7 +279,8 @@ def _job(
         tile_columns=width,
         tile=cpu_tile.tile(dtype, height, vectors, scattered),
         last_tile=cpu_tile.tile(dtype, row_count % height or height, vectors, scattered),
-        fetching_tile=cpu_tile.tile(dtype, height, vectors, scattered, True) if packs_a else 0,
+        fetching_tile=cpu_tile.tile(dtype, height, vectors, scattered, lines) if lines else 0,
+        fetched_lines=lines,
     )
     axes = [*_three(piece.rows), *_three(piece.depth)]
     return [*job, *(number for axis in axes for number in axis)]

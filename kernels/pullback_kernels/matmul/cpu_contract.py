@@ -100,7 +100,8 @@ class _Task:
         # The step is along the innermost axis of depth.
         self.rows, self.a_step = job.end_row - job.first_row, w[DEPTH_AXES + 7]
         _list_offsets(w + ROW_AXES, job.first_row, self.rows, self.a_rows, self.c_rows)
-        with when(job.fetching_tile != 0):
+        self.packs_a = (job.fetching_tile != 0) & (job.unpacked_step == 0)
+        with when(self.packs_a):
             for k in loop(0, job.depth_block):
                 self.packed_depths[k] = k * self.line
         # At least once, since an empty sum is still written.
@@ -114,23 +115,26 @@ class _Task:
                 self.run_block(batches + 4 * batch)
 
     def run_block(self, shifts: Pointer) -> None:
-        job, depth = self.job, self.depth
+        job, depth, in_place = self.job, self.depth, self.job.unpacked_step != 0
         self.left = self.a + job.a + shifts[0]
         self.right = self.b + job.b + shifts[1] + job.first_column * self.stride
         self.place = job.c + shifts[2] + job.first_column
         self.bias_start = self.bias + shifts[3] + job.first_column
-        with when(job.unpacked_step == 0):
+        with when(~in_place):
             pack_columns(
                 self.right, self.b_depths, depth, self.stride, job.columns, job.tile_columns,
                 self.panels,
             )  # fmt: skip
-        # The first row of A's next group that has not been fetched.
+        # The first row of A's next group, and column of B's next block, that is not yet fetched.
         self.fetched = Local(self.rows)
-        span = select(job.fetching_tile != 0, GROUP, self.rows)
+        self.fetched_b = Local(select(in_place & (job.fetching_tile != 0), 0, job.tile_columns))
+        below = self.b_depths[0] + depth * job.unpacked_step
+        self.next_b = self.right + select(self.is_last, job.columns, below)
+        span = select(self.packs_a, GROUP, self.rows)
         for first in loop(0, self.rows, span):
             end = minimum(first + span, self.rows)
             adjoin = self.a_rows[end - 1] - self.a_rows[first] == end - 1 - first
-            packed = (job.fetching_tile != 0) & adjoin
+            packed = self.packs_a & adjoin
             with when(packed):
                 self.pack_group(first, end)
             for i in loop(first, end, job.tile_rows):
@@ -171,7 +175,12 @@ class _Task:
             out = self.c + self.place + j
             sources = self.right + self.b_depths[0] + j, self.panels + j * self.depth
             from_bias = select(self.has_bias, address_of(self.bias_start + j), 0)
-            fetches = whole & (self.fetched.value < minimum(end + GROUP + self.line, self.rows))
+            more_a = self.fetched.value < minimum(end + GROUP + self.line, self.rows)
+            fetches = whole & (more_a | (self.fetched_b.value < job.tile_columns))
+            ahead = (
+                self.next_b + self.fetched_b.value,
+                self.left + self.a_depths[0] + self.a_rows[self.fetched.value],
+            )
             call_address(
                 select(fetches, job.fetching_tile, select(whole, job.tile, job.last_tile)),
                 *left, self.depth,
@@ -180,8 +189,10 @@ class _Task:
                 out, self.c_rows + i, job.columns - j,
                 select(self.adds, address_of(out), from_bias),
                 select(self.adds, address_of(self.c_rows + i), address_of(self.bias_rows)),
-                self.left + self.a_depths[0] + self.a_rows[self.fetched.value], self.a_step,
+                select(in_place, *map(address_of, ahead)),
+                select(in_place, job.unpacked_step, self.a_step),
             )  # fmt: skip
+            self.fetched_b.value += job.fetched_lines * self.line
             self.fetched.value = minimum(self.fetched.value + self.line, self.rows)
 
     def finish(self, top: Value, bottom: Value) -> None:

@@ -30,12 +30,12 @@ def tallest(vectors: int) -> int:
 
 
 @functools.cache
-def tile(dtype: Dtype, rows: int, vectors: int, scattered: bool, fetches: bool = False) -> int:
+def tile(dtype: Dtype, rows: int, vectors: int, scattered: bool, fetches: int = 0) -> int:
     """The address of the tile of this shape. Its arguments are those of `emit`, as words.
 
     `scattered` says that each step reads a new cache line of A, as in a gradient for weights.
-    A tile that `fetches` takes two more words, an address and a stride in elements, and with each
-    step brings one more line from there to the second-level cache, for the work that comes next.
+    A tile that `fetches` takes two more words, an address and a stride in elements. With each step
+    it brings that many more lines from there to the second-level cache, for the work to come.
     """
     lanes = host.lanes(dtype.itemsize)
 
@@ -55,8 +55,8 @@ def tile(dtype: Dtype, rows: int, vectors: int, scattered: bool, fetches: bool =
             offset = pointer_to(a_depths, INT64)[k]
             for row in (left[0], left[-1]) if scattered else ():
                 prefetch(row + pointer_to(a_depths, INT64)[k + LOOKAHEAD])
-            if fetches:
-                prefetch(pointer_to(ahead[0], dtype) + k * ahead[1], 2)
+            for line in range(0, fetches * CACHE_LINE, CACHE_LINE):
+                prefetch(pointer_to(ahead[0] + line, dtype) + k * ahead[1], 2)
             for row, totals in zip(left, sums, strict=True):
                 number = simd.splat(row[offset], lanes)
                 for vector, total in zip(right, totals, strict=True):
@@ -85,4 +85,6 @@ def tile(dtype: Dtype, rows: int, vectors: int, scattered: bool, fetches: bool =
                 store(row + j * lanes, total.value, count(j))
 
     key = repr((dtype, rows, vectors, scattered, fetches))
-    return native.load("tile", key, lambda: native.function([simd.I64] * (11 + 2 * fetches), emit))
+    return native.load(
+        "tile", key, lambda: native.function([simd.I64] * (11 + 2 * bool(fetches)), emit)
+    )
