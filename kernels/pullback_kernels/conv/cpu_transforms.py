@@ -78,6 +78,6 @@ def _both_axes(times: Callable[..., Any], matrices: Sequence[Matrix], square: Sq
     ]
 
 
-# Of the matrices (down, across) and a square of vectors: `down @ square @ across.T`, and its transpose.
+# From (down, across) and a square of vectors: `down @ square @ across.T`, and the transposed map.
 to_points = functools.partial(_both_axes, _times)
 from_points = functools.partial(_both_axes, _transposed_times)
