@@ -27,7 +27,7 @@ def test_reference(op, dtype):
 
 
 @every_op
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(24)
 @pytest.mark.parametrize("dtype", [pb.float32, pb.float64], ids=str)
 def test_tuned(op, device, dtype):
     with pb.kernels("tuned"):
