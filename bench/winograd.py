@@ -21,7 +21,7 @@ def errors(channels: int, taps: int) -> harness.Row:
     def passes(which: str, dtype: str) -> list[Any]:
         with pb.kernels(which):
             y, pull = pb.vjp(
-                lambda *xs: nn.conv2d(*xs, padding="same"), x.astype(dtype), w.astype(dtype)
+                lambda x, w: nn.conv2d(x, w, padding="same"), x.astype(dtype), w.astype(dtype)
             )
             return [each.numpy() for each in (y, *pull(dy))]
 
