@@ -19,8 +19,6 @@ from pullback.ops.elementwise import Elementwise
 class FusedBackward:
     """Stands for the op on a tape. `recorder` is the tape's class."""
 
-    _checks_values = False
-
     def __init__(self, op: Elementwise, recorder: Callable[[], Any]) -> None:
         self.name, self._op, self._recorder = op.name, op, recorder
         self._gradients = functools.cache(self._derived)
@@ -43,9 +41,7 @@ class FusedBackward:
             sources, recorder = [*itertools.compress(inputs, wanted)], self._recorder()
             recorder.followed.update(x._id for x in sources)
             with recorder:
-                outputs = [
-                    y._broadcast_to(shape) for y in as_tuple(self._op._compose(inputs, NO_PARAMS))
-                ]
+                outputs = as_tuple(self._op._compose(inputs, NO_PARAMS))
             seeds = zip((y._id for y in outputs), dys, strict=True)
             found = recorder.pull(seeds, (x._id for x in sources), keep=False)
             gradients = [found[x._id] if x._id in found else x._strong_multiply(0) for x in sources]

@@ -10,12 +10,10 @@ from pullback.autodiff.fused_backward import FusedBackward
 from pullback.core import convert, tree
 from pullback.core.dtypes import is_inexact
 from pullback.core.interpreter import (
-    NO_PARAMS,
     Interpreter,
     Params,
     Rule,
     dropped_gradient,
-    top,
 )
 from pullback.core.op import Op
 from pullback.core.sparse import SparseRows
@@ -25,12 +23,10 @@ from pullback.errors import DerivativeError, DtypeError, ShapeError
 from pullback.ops.arithmetic import add
 from pullback.ops.creation import filled_view, zeros
 from pullback.ops.elementwise import Elementwise
-from pullback.ops.registry import BUILTIN
 from pullback.ops.shape import concat
 
 # No tensor that a tape follows has this id.
 UNFOLLOWED = 0
-_ADD = BUILTIN["add"]
 
 
 # One op as it ran: the op, the ids of its inputs, the id of its output or a tuple of several, its
@@ -124,13 +120,7 @@ class Recorder(Interpreter):
         while path:
             # Each entry is dropped as it is used, and its saved tensors with it.
             op, input_ids, output_id, inputs, out, params = path.pop()
-            dy: Any
-            if type(out) is tuple:
-                dy = _or_zeros(map(take, output_id), out)
-            elif type(dy := gradients.get(output_id)) is Tensor and output_id not in sources:
-                del gradients[output_id]
-            else:
-                dy = take(output_id)
+            dy = _or_zeros(map(take, output_id), out) if type(out) is tuple else take(output_id)
             if dy is None:
                 continue
             wanted = [*map(needed.__contains__, input_ids)]
@@ -141,8 +131,6 @@ class Recorder(Interpreter):
 
 
 def _sum(a: Tensor, b: Tensor) -> Tensor:
-    if type(a) is Tensor and type(b) is Tensor and a._spec is b._spec:
-        return top().apply(_ADD, (a, b), NO_PARAMS)
     if type(a) is SparseRows and type(b) is SparseRows and a.parts and b.parts:
         rows, values = map(concat, zip(a.parts, b.parts, strict=True))
         return SparseRows(rows, values, a._spec)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextvars
 import dataclasses
 import functools
+import itertools
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -91,7 +92,7 @@ class Eager(Interpreter):
             (a,) = inputs
             key = now.kernels, a._spec, a._device
         else:
-            key = now.kernels, *map(_SIGNATURE, inputs)
+            key = _key(now.kernels, inputs)
         if params:
             key += (params,) if type(params) is SharedParams else tuple(params.items())
         try:
@@ -192,7 +193,7 @@ BOTTOM.__class__ = Eager
 
 
 def plan_for(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> Plan:
-    key = which, *map(_SIGNATURE, inputs), *params.items()
+    key = _key(which, inputs) + tuple(params.items())
     return op._plans.get(key) or _remember(op, key, make_plan(op, inputs, params, which))
 
 
@@ -310,6 +311,10 @@ def _add_shortcut(plan: Plan, launch: Launcher, strided: bool) -> None:
         plan.bare = one
     else:
         plan.run = several
+
+
+def _key(which: str, inputs: Sequence[Tensor]) -> tuple[Any, ...]:
+    return which, *itertools.chain.from_iterable(map(_SIGNATURE, inputs))
 
 
 def _remember(op: Op, key: tuple[Any, ...], plan: Plan) -> Plan:

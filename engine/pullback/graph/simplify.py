@@ -62,8 +62,6 @@ class Simplifier(Trace):
         self._origins: dict[Value, Origin] = {}
         # For each view, an array with no memory of its own that has its strides.
         self._layouts: dict[Value, Any] = {}
-        # The values that are zeros but for one slice: that slice, and its key.
-        self._padded: dict[Value, tuple[Tensor, Any]] = {}
 
     def origin(self, x: Tensor) -> Origin | None:
         return self._origins.get(x._data) if self.owns(x) else None
@@ -117,15 +115,16 @@ class Simplifier(Trace):
         self._origins.update((y._data, made) for y in made.outputs)
         if op is update_slice_op:
             self.body.nodes[-1].replaces = self.body.nodes[-1].inputs[:1]
-            if not self.owns(inputs[0]) and is_filled_with_zero(inputs[0]):
-                self._padded[result._data] = inputs[1], params["key"]
         return result
 
     def _added_in_place(self, a: Tensor, b: Tensor) -> Tensor | None:
         """The gradient of a slice is mostly zeros, so adding it need only touch that slice."""
         for whole, sparse in (a, b), (b, a):
-            if self.owns(sparse) and sparse._data in self._padded and whole._spec is sparse._spec:
-                part, key = self._padded[sparse._data]
+            made = self.origin(sparse)
+            if made is None or made.op is not update_slice_op or whole._spec is not sparse._spec:
+                continue
+            (rest, part), key = made.inputs, made.params["key"]
+            if not self.owns(rest) and is_filled_with_zero(rest):
                 return update_slice_op(whole, slice_op(whole, key=key) + part, key=key)
         return None
 

@@ -128,9 +128,7 @@ class Elementwise(Op):
             if wanted[i]:
                 if i >= len(self._slopes):
                     raise DerivativeError(f"{self.name}: has no slope for {self._names[i]}")
-                gradient = self._slopes[i].product(dy, inputs, out)
-                same = gradient._spec is (like if type(like) is Spec else like._spec)
-                gradients[i] = gradient if same else rules.sum_to(gradient, like)
+                gradients[i] = rules.sum_to(self._slopes[i].product(dy, inputs, out), like)
         return gradients
 
     def _push(self, tangents: Any, *inputs: Tensor, out: Tensor, wanted: Any, **_: Any) -> Any:

@@ -1,13 +1,12 @@
 """Pieces that the derivative and batching rules of several families share."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.core.op import Op
 from pullback.core.spec import Shape, Spec
 from pullback.core.tensor import Tensor
-from pullback.ops.shape import broadcast_to
+from pullback.ops.shape import broadcast_to, spread_axes
 
 
 def sum_to(gradient: Tensor, like: Tensor | Spec) -> Tensor:
@@ -15,16 +14,9 @@ def sum_to(gradient: Tensor, like: Tensor | Spec) -> Tensor:
     spec = like if isinstance(like, Spec) else like._spec
     if gradient._spec is spec:
         return gradient
-    if axes := _spread_axes(gradient._spec, spec):
+    if axes := spread_axes(gradient._spec, spec):
         gradient = gradient.sum(axes)
     return gradient if gradient._spec is spec else gradient.reshape(spec.shape).astype(spec.dtype)
-
-
-@functools.lru_cache(maxsize=4096)
-def _spread_axes(spread: Spec, original: Spec) -> Shape:
-    extra = spread.ndim - original.ndim
-    grown = (i for i, size in enumerate(original.shape, extra) if size != spread.shape[i])
-    return *range(extra), *grown
 
 
 def add_present(terms: Sequence[Tensor | None], shape: Shape) -> Tensor | None:

@@ -158,10 +158,16 @@ def _infer_broadcast(x: Spec, *, shape: Shape) -> Spec:
     return Spec.of(shape, x.dtype)
 
 
+@functools.lru_cache(maxsize=4096)
+def spread_axes(spread: Spec, original: Spec) -> Shape:
+    """The axes along which `original` was broadcast to give `spread`."""
+    extra = spread.ndim - original.ndim
+    grown = (i for i, size in enumerate(original.shape, extra) if size != spread.shape[i])
+    return *range(extra), *grown
+
+
 def _broadcast_backward(dy: Tensor, x: Spec, *, shape: Shape) -> Tensor:
-    extra = dy.ndim - x.ndim
-    spread = (i for i, size in enumerate(x.shape, extra) if size != shape[i])
-    return reshape(dy.sum(axis=(*range(extra), *spread)), x.shape)
+    return reshape(dy.sum(axis=spread_axes(dy._spec, x)), x.shape)
 
 
 def _broadcast_batch(_: Any, x: Tensor, *, shape: Shape) -> Tensor:

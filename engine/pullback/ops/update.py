@@ -22,7 +22,6 @@ unless_faulty = builtin(
     )
 )
 
-_HELD = Tensor, Variable
 _guarded: dict[tuple[Elementwise, int], Elementwise] = {}
 
 
@@ -34,7 +33,7 @@ def update(targets: Sequence[Variable], op: Elementwise, *inputs: Any) -> None:
     """
     first = targets[0]
     operands = [
-        x if type(x) in _HELD or isinstance(x, _HELD) else convert.scalar(op.name, x, first.dtype)
+        x if isinstance(x, (Tensor, Variable)) else convert.scalar(op.name, x, first.dtype)
         for x in inputs
     ]
     fault = first.device.fault_flag(first._value._data)
