@@ -1,4 +1,4 @@
-"""Fixtures that run a test on each device. `--device` narrows them, `--full` widens the samples."""
+"""Fixtures that run a test on each device, and the options that choose which tests run."""
 
 import zlib
 
@@ -10,6 +10,7 @@ DEVICES = ("cpu", "cuda-sim", "cuda")
 def pytest_addoption(parser):
     parser.addoption("--device", choices=DEVICES, help="run only the tests of this device")
     parser.addoption("--full", action="store_true", help="run every combination, not a sample")
+    parser.addoption("--huge", action="store_true", help="also the tests that need 20 GB")
     parser.addoption("--no-memory-pool", action="store_true", help="for compute-sanitizer")
 
 
@@ -26,10 +27,14 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if _device_of(item) == chosen]
     if not config.getoption("--full"):
         items[:] = [item for item in items if _in_sample(item)]
+    if not config.getoption("--huge"):
+        items[:] = [item for item in items if not item.get_closest_marker("huge")]
 
 
 def _in_sample(item):
     """A test marked `sampled(n)` runs for one in n of its parameters, always the same ones."""
+    if item.get_closest_marker("slow"):
+        return False
     marker = item.get_closest_marker("sampled")
     return marker is None or zlib.crc32(item.name.encode()) % marker.args[0] == 0
 
