@@ -6,6 +6,7 @@ Tensor([2., 4.], dtype=float32)
 """
 
 import importlib as _importlib
+import os as _os
 import typing as _typing
 from math import e, inf, nan, pi
 
@@ -48,6 +49,7 @@ from pullback.errors import (
     DtypeError,
     KinkWarning,
     NoValueError,
+    RankError,
     RetraceWarning,
     ShapeError,
 )
@@ -202,6 +204,7 @@ __all__ = [
     "KinkWarning",
     "NoValueError",
     "Op",
+    "RankError",
     "RetraceWarning",
     "Sample",
     "ShapeError",
@@ -257,6 +260,7 @@ __all__ = [
     "debug_nans",
     "device",
     "diff",
+    "distributed",
     "divide",
     "e",
     "einsum",
@@ -428,6 +432,7 @@ _LAZY = {
     "scan": "pullback.graph.control",
     "vectorize": "pullback.graph.vectorize",
     "while_loop": "pullback.graph.control",
+    "distributed": "pullback.distributed",
     "fft": "pullback.fft",
     "io": "pullback.io",
     "linalg": "pullback.linalg",
@@ -445,7 +450,7 @@ _LAZY = {
 }
 
 if _typing.TYPE_CHECKING:
-    from pullback import fft, io, linalg, nn, onnx, optim, quant, random, tflite
+    from pullback import distributed, fft, io, linalg, nn, onnx, optim, quant, random, tflite
     from pullback.graph.control import cond, scan, while_loop
     from pullback.graph.graph import Graph, make_graph
     from pullback.graph.jit import jit
@@ -471,3 +476,8 @@ else:
 
     def __dir__():
         return __all__
+
+
+# What MPI's launchers set. `distributed/joining.py` says why this cannot wait.
+if not _os.environ.keys().isdisjoint(("PMI_RANK", "PMIX_RANK", "OMPI_COMM_WORLD_RANK")):
+    _importlib.import_module("pullback.distributed.joining").join()

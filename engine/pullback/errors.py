@@ -30,6 +30,10 @@ class NoValueError(RuntimeError, TypeError):
     """Python asked for the value of a tensor that has no single one, as inside `vmap`."""
 
 
+class RankError(RuntimeError):
+    """The processes of a job cannot communicate, or are not making the same calls."""
+
+
 class RetraceWarning(UserWarning):
     """A compiled function keeps being traced again, which costs more than compiling gains."""
 

@@ -68,6 +68,8 @@ class Op:
     _trusted = False
     # Whether it raises on bad values, such as labels, and so must run even if nothing uses it.
     _checks_values = False
+    # Whether all ranks run it together, so that a compiler may not drop, merge or fold a call.
+    _collective = False
     # Whether a tape derives one kernel for its gradients, instead of following its composition.
     _fuses_backward = False
     # Whether its reference does no arithmetic, and so cannot warn of an overflow.

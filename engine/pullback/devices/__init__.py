@@ -2,14 +2,20 @@
 
 import functools
 import re
+from typing import Any
+
+import numpy as np
 
 from pullback.devices.base import Device
 from pullback.devices.cpu import Cpu
 from pullback.errors import DeviceError
+from pullback_kernels.runtime.arrays import namespace
 
-__all__ = ["CPU", "Device", "find"]
+__all__ = ["CPU", "Device", "find", "holding", "prefer_card"]
 
 CPU = Cpu("cpu")
+# This process's number among the ranks on its machine.
+_local_rank = 0
 
 
 def find(device: str | Device) -> Device:
@@ -20,7 +26,36 @@ def find(device: str | Device) -> Device:
         raise DeviceError(f'unknown device {device!r}: use "cpu", "cuda", "cuda:1" or "cuda-sim"')
     if device == "cpu":
         return CPU
-    return _simulator() if device == "cuda-sim" else _gpu(int(device[5:] or 0))
+    if device == "cuda-sim":
+        return _simulator()
+    return _gpu(_own_card() if device == "cuda" else int(device[5:]))
+
+
+def holding(array: Any) -> Device:
+    """The device of a raw array."""
+    xp = namespace(array)
+    if xp is np:
+        return CPU
+    return _gpu(array.device.id) if xp.__name__ == "cupy" else _simulator()
+
+
+def prefer_card(local_rank: int) -> None:
+    """Makes "cuda" mean this card, unless the launcher has left the process only one."""
+    global _local_rank
+    _local_rank = local_rank
+
+
+@functools.cache
+def _own_card() -> int:
+    from pullback_kernels.runtime.cuda import gpu
+
+    if not _local_rank or gpu.count() <= 1:
+        return 0
+    if _local_rank >= gpu.count():
+        raise DeviceError(f"this machine has more ranks than its {gpu.count()} cards")
+    # Or going back to the first card after each op would take memory there.
+    gpu.load().cuda.Device(_local_rank).use()
+    return _local_rank
 
 
 @functools.cache
@@ -34,4 +69,4 @@ def _simulator() -> Device:
 def _gpu(index: int) -> Device:
     from pullback.devices.cuda import Gpu
 
-    return Gpu(f"cuda:{index}" if index else "cuda")
+    return Gpu(index, "cuda" if index == _own_card() else f"cuda:{index}")

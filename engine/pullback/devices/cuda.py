@@ -82,12 +82,15 @@ def _in_turn(launchers: Sequence[Callable[[], None]]) -> Callable[[], None]:
 
 
 class Gpu(_Cuda):
-    def __init__(self, name: str) -> None:
+    def __new__(cls, card: int, name: str) -> "Gpu":
+        return super().__new__(cls, name)
+
+    def __init__(self, card: int, name: str) -> None:
         try:
             self.xp = cuda.gpu.load()
         except cuda.Unavailable as error:
             raise DeviceError(str(error)) from error
-        self.card = int(name[5:] or 0)
+        self.card = card
         if self.card >= cuda.gpu.count():
             raise DeviceError(f"there is no {name}: this machine has {cuda.gpu.count()} cards")
 

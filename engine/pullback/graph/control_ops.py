@@ -55,7 +55,9 @@ class Control(Op):
         self.bodies, self._specs, self._run = bodies, specs, run
         self._dependence = reaches
         self._placement = [value.device for value in outputs]
-        self._checks_values = any(n.op._checks_values for b in bodies.values() for n in b.nodes)
+        inside = [node.op for body in bodies.values() for node in body.nodes]
+        self._checks_values = any(op._checks_values for op in inside)
+        self._collective = any(op._collective for op in inside)
 
     def _devices(self, inputs: Tensors, params: Params, count: int) -> list[Device | None]:
         return self._placement

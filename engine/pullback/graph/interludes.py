@@ -26,12 +26,17 @@ class Interlude(NamedTuple):
     takes: int
 
 
+def is_traced() -> bool:
+    """Whether ops are being written down for later."""
+    return any(isinstance(each, Trace) for each in stack())
+
+
 def with_values(name: str, function: Callable[..., None], *tensors: Tensor) -> None:
     """Calls `function(*tensors)`: at once, or under `jit` at this point of every call.
 
     It sees the variables as they then are, and what follows sees what it assigns.
     """
-    if not any(isinstance(each, Trace) for each in stack()):
+    if not is_traced():
         function(*tensors)
         return
     innermost = next(each for each in stack() if not isinstance(each, Recorder))

@@ -15,7 +15,7 @@ from pullback.core.eager import Plan, plan_for
 from pullback.core.interpreter import BOTTOM, NO_PARAMS, Params, Rule, as_tuple, on_top
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor
-from pullback.graph.body import Body, Value
+from pullback.graph.body import Body, Node, Value
 from pullback.graph.trace import Trace
 from pullback.ops.creation import identity_op, is_filled_with_zero, stop_gradient_op
 from pullback.ops.registry import BUILTIN
@@ -79,7 +79,7 @@ class Simplifier(Trace):
             return inputs[0]._holding(inputs[0]._data)
         now = settings.current()
         key = op, *map(self.value_of, inputs), *params.items(), now.kernels, now.scope
-        if key not in self._done:
+        if key not in self._done or op._collective:
             self._done[key] = self._simplified(op, inputs, params, now.kernels)
         result = self._done[key]
         if type(result) is tuple:
@@ -129,7 +129,7 @@ class Simplifier(Trace):
         return None
 
     def _folds(self, op: Op, inputs: Sequence[Tensor], params: Params) -> bool:
-        if any(self.owns(x) or _may_be_fault_flag(x) for x in inputs):
+        if op._collective or any(self.owns(x) or _may_be_fault_flag(x) for x in inputs):
             return False
         largest = max([LARGEST_NEW_CONSTANT, *(x.size for x in inputs if all(x._data.strides))])
         outputs = as_tuple(op._infer([x._spec for x in inputs], params))
@@ -174,8 +174,7 @@ def _may_be_fault_flag(x: Tensor) -> bool:
 
 
 def without_dead_work(body: Body) -> Body:
-    """An op that checks its input's values stays, so that bad input raises as it does eagerly."""
-    nodes = body.needed_for(body.outputs, keep=lambda node: node.op._checks_values)
+    nodes = body.needed_for(body.outputs, keep=Node.runs_even_if_unused)
     used = {*body.outputs, *(value for node in nodes for value in node.inputs)}
     constants = {value: x for value, x in body.constants.items() if value in used}
     return Body(body.inputs, constants, nodes, body.outputs)

@@ -56,7 +56,7 @@ class Split:
         for node in both.nodes:
             seeded.update(() if seeded.isdisjoint(node.inputs) else node.outputs)
         forward = both.needed_for(
-            outs, lambda n: n.op._checks_values and n.outputs[0] not in seeded
+            outs, lambda n: n.runs_even_if_unused() and n.outputs[0] not in seeded
         )
         available = {*ins, *(value for node in forward for value in node.outputs)}
         backward = [node for node in both.needed_for(grads) if node.outputs[0] not in available]

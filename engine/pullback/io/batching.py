@@ -30,6 +30,7 @@ def batches(
     seed: int | None = None,
     epochs: int | None = 1,
     drop_last: bool = False,
+    shard: bool = False,
     start: int = 0,
     prefetch: int = 2,
     device: str | Device | None = None,
@@ -49,6 +50,8 @@ def batches(
         seed: Fixes the orders, on every device. By default it is drawn from `pb.random`.
         epochs: How often to go through the data. None is for ever.
         drop_last: Whether to leave out an epoch's last batch if it is short.
+        shard: Whether each rank gets only its part of every batch. All ranks must call this
+            together, and `size` counts the rows of them all.
         start: How many batches to skip, at no cost, to resume a run.
         prefetch: How many batches a background thread keeps ready. With 0 there is no thread.
         device: By default that of the tensors in `data`, or else the default device.
@@ -71,6 +74,8 @@ def batches(
         raise ValueError(f"batches: {length} rows do not make one batch of {size}")
     if shuffle and seed is None:
         seed = _drawn_seed()
+    plan = f"batches of {size} from {length} rows, {epochs=}, {start=}, {shuffle=}, {drop_last=}"
+    rank, ranks, seed = _shared(plan, size, seed) if shard else (0, 1, seed)
     stream = _current_stream(target)
 
     def row_lists() -> Iterator[Rows]:
@@ -80,7 +85,7 @@ def batches(
             if shuffle:
                 np.random.default_rng([seed or 0, epoch]).shuffle(order)
             for batch in range(skipped if epoch == first_epoch else 0, per_epoch):
-                yield order[batch * size : (batch + 1) * size]
+                yield np.array_split(order[batch * size : (batch + 1) * size], ranks)[rank]
 
     def upload(rows: Rows) -> list[Any]:
         """An array's rows. For a tensor, their indices: its ops belong in the caller's thread."""
@@ -166,6 +171,17 @@ def _drawn_seed() -> int:
     from pullback import random
 
     return int.from_bytes(random.uniform((4,), device="cpu").numpy().tobytes(), "little")
+
+
+def _shared(plan: str, size: int, seed: int | None) -> tuple[int, int, int | None]:
+    """This rank, the number of ranks, and rank 0's seed. All must have the same plan."""
+    from pullback.distributed import joining
+
+    if not (job := joining.current("batches")):
+        return 0, 1, seed
+    if size % job.size:
+        raise ValueError(f"batches: {job.size} ranks cannot share a batch of {size} evenly")
+    return job.rank, job.size, job.exchange(plan, seed)[0]
 
 
 def _current_stream(device: Device) -> contextlib.AbstractContextManager[Any]:

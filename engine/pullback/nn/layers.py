@@ -19,6 +19,7 @@ from pullback.nn.init import Initializer
 from pullback.nn.module import Buffer, Module
 from pullback.nn.norm import batch_norm, layer_norm, rms_norm
 from pullback.ops.creation import DeviceLike
+from pullback.random.stream import alike_on_all_ranks
 
 
 def require_sizes(layer: Module, **sizes: Any) -> None:
@@ -28,7 +29,8 @@ def require_sizes(layer: Module, **sizes: Any) -> None:
 
 
 def initialized(initializer: Initializer, shape: Shape, dtype: Any, device: DeviceLike) -> Variable:
-    value = convert.asarray(initializer(shape, dtype=dtype, device=device), dtype, device)
+    with alike_on_all_ranks():
+        value = convert.asarray(initializer(shape, dtype=dtype, device=device), dtype, device)
     if value.shape != shape:
         raise ShapeError(f"the initializer was asked for shape {shape}, but gave {value.shape}")
     return Variable(value)

@@ -51,6 +51,8 @@ class Optimizer:
 
     lr = _LearningRate(checks.rate)
     _schedule: live.Setting[Schedule | None] = live.Setting()
+    # Whether a wrapper around it would decide on each rank what all must decide together.
+    _must_be_outermost = False
 
     def __init__(self, lr: float | Schedule) -> None:
         self._memory = Memory()
@@ -78,11 +80,7 @@ class Optimizer:
 
         A variable that is listed twice is stepped once, on the sum of its gradients.
         """
-        gradients: dict[Variable, Tensor] = {}
-        for gradient, variable in map(_checked, pairs):
-            earlier = gradients.get(variable)
-            gradients[variable] = gradient if earlier is None else add_gradients(earlier, gradient)
-        if not gradients:
+        if not (gradients := by_variable(pairs)):
             return
         self._memory.meet("apply_gradients", gradients)
         self._apply_each(gradients)
@@ -164,7 +162,7 @@ class Optimizer:
             self._check_record(number, record)
         order = list(self._memory.slots)
         if variables is not None:
-            order = list(dict.fromkeys(_variables("load_state", variables)))
+            order = distinct_variables("load_state", variables)
             if records and len(order) != len(records):
                 raise ValueError(
                     f"load_state: the state is for {len(records)} variables, not {len(order)}"
@@ -234,19 +232,28 @@ def recorded(
             "compute_gradients: takes a function that computes the loss, not "
             f"{type(loss_fn).__name__}. Write `lambda: loss(...)`"
         )
-    sources = list(dict.fromkeys(_variables("compute_gradients", variables)))
+    sources = distinct_variables("compute_gradients", variables)
     with Tape() as tape:
         return tape, loss_fn(), sources
 
 
-def _variables(name: str, given: Iterable[Variable]) -> list[Variable]:
+def distinct_variables(name: str, given: Iterable[Variable]) -> list[Variable]:
     if isinstance(given, Variable):
         return [given]
     found = list(given.values() if isinstance(given, Mapping) else given)
     for each in found:
         if not isinstance(each, Variable):
             raise TypeError(f"{name}: takes variables, but one is a {type(each).__name__}")
-    return found
+    return list(dict.fromkeys(found))
+
+
+def by_variable(pairs: Iterable[tuple[Any, Variable]]) -> dict[Variable, Tensor]:
+    """For `apply_gradients`: the sum of each variable's gradients, in its dtype."""
+    gradients: dict[Variable, Tensor] = {}
+    for gradient, variable in map(_checked, pairs):
+        earlier = gradients.get(variable)
+        gradients[variable] = gradient if earlier is None else add_gradients(earlier, gradient)
+    return gradients
 
 
 def _checked(pair: Any) -> tuple[Tensor, Variable]:

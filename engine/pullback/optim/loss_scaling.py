@@ -22,7 +22,7 @@ from pullback.ops.logic import isfinite
 from pullback.ops.registry import builtin
 from pullback.ops.update import _unless_faulty, update
 from pullback.optim import checks
-from pullback.optim.base import Optimizer, _checked, recorded
+from pullback.optim.base import Optimizer, by_variable, recorded
 from pullback.optim.clipping import _each, _stored
 from pullback.optim.rows import write_rows_op
 from pullback.optim.state import _placed, entry, require_match
@@ -73,6 +73,11 @@ class LossScaling:
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"LossScaling: wraps an optimizer, not a {type(optimizer).__name__}")
+        if optimizer._must_be_outermost:
+            raise TypeError(
+                "LossScaling: all ranks must skip the same steps, so write "
+                "DataParallel(LossScaling(optimizer)), not the other way round"
+            )
         if operator.index(growth_interval) < 1:
             raise ValueError(f"LossScaling: growth_interval is {growth_interval}, not at least 1")
         self.optimizer, self._interval = optimizer, operator.index(growth_interval)
@@ -123,7 +128,7 @@ class LossScaling:
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
         """Takes the optimizer's step if every gradient is finite, and adjusts the scale."""
-        checked = list(map(_checked, pairs))
+        checked = [(gradient, variable) for variable, gradient in by_variable(pairs).items()]
         if not checked:
             return
         self._settle(checked[0][1].device)

@@ -4,12 +4,14 @@ The state is a variable of two uint64 values: a key, and the number of draws so 
 advanced by ops, so whatever records or replays variables does the same for random numbers.
 """
 
+import contextlib
 import hashlib
 import itertools
 import operator
 import os
 import threading
 from collections.abc import Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -54,6 +56,7 @@ _local = threading.local()
 # What this process's rank changes in a key. It is no part of a saved state, so that all ranks may
 # load the same one.
 _rank_mask = 0
+_alike = ContextVar("alike_on_all_ranks", default=False)
 
 
 def _stream() -> _Stream:
@@ -94,13 +97,23 @@ def next_key(device: Device) -> Tensor:
     variable = current()
     key = variable._tensor()
     top().write(variable, advance_op(key))
-    key = key.to_device(device)
+    key = (key ^ _start(0) if _alike.get() else key).to_device(device)
     for batch in reversed(list(_batches(top()))):
         with on_top(batch.below):
             number = batch.example(arange(batch.size, device=device))
         # On top, since the key may belong to a branch or a loop that is traced inside the vmap.
         key = gather_op(bits_op(key, shape=(max(batch.size, 1), 2), dtype=dtypes.uint64), number)
     return key
+
+
+@contextlib.contextmanager
+def alike_on_all_ranks() -> Iterator[None]:
+    """Within the block, ranks that have the same state draw what rank 0 does."""
+    token = _alike.set(bool(_rank_mask))
+    try:
+        yield
+    finally:
+        _alike.reset(token)
 
 
 def _batches(interpreter: Interpreter | None) -> Iterator[Batch]:

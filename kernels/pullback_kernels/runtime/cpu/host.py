@@ -20,6 +20,7 @@ INSTRUCTION_SETS = {
     "sse": InstructionSet("SSE", 16, 16),
     "neon": InstructionSet("NEON", 16, 32),
 }
+_share: int | None = None
 
 
 @functools.cache
@@ -84,13 +85,24 @@ def uses_winograd() -> bool:
     return os.environ.get("PULLBACK_WINOGRAD") != "0"
 
 
+def cores() -> set[int]:
+    """Those that this process may use."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
+
+
+def limit_threads(share: int) -> None:
+    """For one of several ranks on a machine, before any kernel runs."""
+    global _share
+    _share = share
+
+
 @functools.cache
 def threads() -> int:
-    """PULLBACK_NUM_THREADS, or else the number of cores that this process may use."""
+    """PULLBACK_NUM_THREADS, or else this process's share of the cores."""
     if chosen := os.environ.get("PULLBACK_NUM_THREADS"):
         if not chosen.isdecimal() or int(chosen) < 1:
             raise ValueError(f"PULLBACK_NUM_THREADS is {chosen!r}; it must be a positive integer")
         return int(chosen)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return _share or len(cores())

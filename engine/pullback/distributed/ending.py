@@ -1,0 +1,85 @@
+"""However a rank ends, the others do not wait for it, and the job says why it stopped."""
+
+import atexit
+import contextlib
+import os
+import subprocess
+import sys
+import time
+from typing import Any, NoReturn
+
+from pullback.distributed.job import EXITING, Job
+from pullback.errors import RankError
+
+# Seconds for the launcher to pass a message on. An abort discards what it has not.
+TIME_TO_PRINT = 0.3
+
+
+def watch_over(job: Job, mpi: Any) -> None:
+    who, report = f"pullback: rank {job.rank} of {job.size}", sys.excepthook
+    witness = _Witness(f"{who} died without a word, as when the system kills it for its memory")
+
+    def abort(message: str) -> NoReturn:
+        witness.dismiss()
+        for stream, text in (sys.stdout, ""), (sys.stderr, f"{who} stops the job: {message}\n"):
+            with contextlib.suppress(OSError, ValueError):
+                print(text, end="", file=stream, flush=True)
+        time.sleep(TIME_TO_PRINT)
+        mpi.COMM_WORLD.Abort(1)
+        os._exit(1)
+
+    def is_member() -> bool:
+        return os.getpid() == job.process and not mpi.Is_finalized()
+
+    def on_error(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+        try:
+            report(kind, error, trace)
+        finally:
+            if is_member():
+                abort(f"it raised {kind.__name__}")
+
+    def on_exit() -> None:
+        try:
+            if is_member():
+                job.agree(EXITING)
+        except (RankError, KeyboardInterrupt) as error:
+            abort(str(error) or "it was interrupted")
+        witness.dismiss()
+        if is_member():
+            mpi.Finalize()
+
+    sys.excepthook = on_error
+    atexit.register(on_exit)
+    os.register_at_fork(after_in_child=witness.leave_to_parent)
+
+
+class _Witness:
+    """A shell that prints a message if this process ends before dismissing it.
+
+    MPICH's launcher kills all ranks when one's socket closes, often in silence. The shell holds
+    that socket open until it has spoken. It then ends the rank's children, or the launcher would
+    wait for their output.
+    """
+
+    def __init__(self, message: str) -> None:
+        self._sockets = [int(os.environ["PMI_FD"])] if "PMI_FD" in os.environ else []
+        reading, writing = os.pipe()
+        self._pipe = [writing]
+        end_group = "kill -s TERM 0" if os.getpgrp() == os.getpid() else ":"
+        script = f'trap "" INT; read -r line || {{ echo "$0" >&2; {end_group}; }}'
+        self._shell = subprocess.Popen(
+            ["/bin/sh", "-c", script, message], stdin=reading, pass_fds=self._sockets
+        )
+        os.close(reading)
+
+    def dismiss(self) -> None:
+        while self._pipe:
+            with contextlib.suppress(OSError):
+                os.write(self._pipe.pop(), b"\n")
+            self._shell.wait()
+
+    def leave_to_parent(self) -> None:
+        """A forked child that kept these open would hide its parent's death."""
+        for descriptors in self._pipe, self._sockets:
+            while descriptors:
+                os.close(descriptors.pop())

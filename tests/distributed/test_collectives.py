@@ -1,0 +1,166 @@
+"""`all_reduce`, sharded batches, and each rank's share of its machine."""
+
+import os
+import sys
+from types import SimpleNamespace
+
+import pytest
+
+import pullback as pb
+from pullback import devices
+from pullback_kernels.collective import cuda
+from pullback_kernels.runtime.cuda import Unavailable, gpu
+from ranks import passes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"], indirect=True)
+def test_sums_and_their_derivatives(device):
+    code = """
+        from pullback.distributed import all_reduce
+        from pullback_kernels.collective import cpu
+        cpu.MOST_ELEMENTS = 50_000
+        default = pb.device(os.environ["DEVICE"])
+        default.__enter__()
+
+        for dtype in "int8 uint16 int32 int64 uint64 float16 bfloat16 float64 complex64".split():
+            x = pb.asarray(np.arange(6).reshape(2, 3) * (rank + 1)).astype(dtype).T
+            y = all_reduce(x)
+            assert (y.dtype, y.device) == (x.dtype, x.device)
+            assert y.tolist() == [[0, 18], [6, 24], [12, 30]]
+        assert all_reduce(1j * rank).item() == 3j and all_reduce(rank > 0).item() == 2
+        assert all_reduce(pb.zeros((0, 2))).shape == (0, 2)
+        long = np.arange(120_001.0)
+        assert (all_reduce(long).numpy() == 3 * long).all()
+
+        # The sum of the ranks' losses is 6 * s**2, where s = 1 + 2 + 3.
+        def loss(x):
+            return (rank + 1) * all_reduce(x) ** 2
+
+        x = pb.asarray(rank + 1.0)
+        for transform in (lambda f: f), pb.jit:
+            assert transform(pb.grad(loss))(x).item() == pb.grad(transform(loss))(x).item() == 72
+            assert transform(pb.grad(pb.grad(loss)))(x).item() == 36
+            assert pb.jvp(transform(all_reduce), (x,), (2 * x,))[1].item() == 12
+            assert transform(pb.vmap(all_reduce))(pb.stack([x, -x])).tolist() == [6, -6]
+    """
+    passes(code, 3, DEVICE=device)
+
+
+@pytest.mark.slow
+def test_a_compiler_keeps_every_call_though_ranks_differ_around_it():
+    passes("""
+        from pullback.distributed import all_reduce
+        one = pb.ones(())
+
+        @pb.jit
+        def f(x):
+            unused_by_rank_1 = all_reduce(x[0])
+            # Constant, and on rank 0 the same call twice.
+            a, b = all_reduce(one), all_reduce(one + 1 if rank else one)
+            c, _ = pb.scan(lambda total, _: (all_reduce(total), None), one, None, length=2)
+            return a + 10 * b + 100 * c + (0 if rank else unused_by_rank_1)
+
+        for length in 1, 1, 1 + rank, 1:  # so that one rank alone traces again
+            assert f(pb.full(length, 0.25)).item() == 432 + (0 if rank else 0.5)
+    """)
+
+
+@pytest.mark.slow
+def test_shards_make_up_the_batches_of_one_process():
+    code = """
+        import pytest
+        from mpi4py import MPI
+
+        def rows(seed, **options):
+            pb.random.seed(seed)
+            return [x.tolist() for x in pb.io.batches(np.arange(14), 6, epochs=2, **options)]
+
+        whole = MPI.COMM_WORLD.bcast(rows(0, start=1))
+        shards = MPI.COMM_WORLD.allgather(rows(rank, start=1, shard=True))
+        assert [sum(parts, []) for parts in zip(*shards, strict=True)] == whole
+        assert [len(shard[1]) for shard in shards] == [1, 1, 0]
+        with pytest.raises(ValueError, match="3 ranks cannot share a batch of 4"):
+            pb.io.batches(np.arange(8), 4, shard=True)
+        with pytest.raises(pb.RankError, match="rank 0, 1: batches of 3 from 8 rows"):
+            pb.io.batches(np.arange(8 + rank // 2), 3, shard=True)
+
+        # A rank whose part is empty adds nothing.
+        layer = nn.Linear(2, 2)
+        sgd, x = distributed.DataParallel(optim.SGD(1.0)), pb.ones((int(rank < 2), 2))
+        loss = lambda: nn.cross_entropy(layer(x), np.zeros(len(x), int))
+        sgd.apply_gradients(sgd.compute_gradients(loss, layer.trainable_variables()))
+        assert pb.isfinite(layer.weight).all() and layer.bias[0] > 0
+    """
+    passes(code, 3)
+
+
+@pytest.mark.slow
+def test_ranks_share_the_cores(monkeypatch):
+    monkeypatch.delenv("PULLBACK_NUM_THREADS", raising=False)
+    expected = max(1, len(os.sched_getaffinity(0)) // 2)
+    passes(f"""
+        from pullback_kernels.runtime.cpu import host
+        assert host.threads() == {expected} and pb.devices._local_rank == rank
+    """)
+
+
+@pytest.mark.parametrize(
+    ("cores", "share"),
+    [
+        ([range(12)] * 3, 4),
+        ([range(4), range(4, 8)], 4),  # bound apart
+        ([range(8), range(8), range(8, 16)], 4),  # two of three on one socket
+        ([range(2)] * 4, 1),
+    ],
+)
+def test_the_share_of_cores_follows_the_binding(cores, share):
+    from pullback.distributed.joining import share_of_cores
+
+    assert share_of_cores(set(cores[0]), [*map(set, cores)]) == share
+
+
+@pytest.fixture
+def cards(monkeypatch):
+    """A machine with two cards, on which `used` lists those that were made current."""
+    found = SimpleNamespace(count=2, used=[])
+
+    def device(card):
+        return SimpleNamespace(use=lambda: found.used.append(card), pci_bus_id=f"0000:0{card}:00.0")
+
+    runtime = SimpleNamespace(runtimeGetVersion=lambda: 13000, getDevice=lambda: 1)
+    cupy = SimpleNamespace(cuda=SimpleNamespace(Device=device, runtime=runtime))
+    monkeypatch.setattr(gpu, "load", lambda: cupy)
+    monkeypatch.setattr(gpu, "count", lambda: found.count)
+    for name in "_own_card", "_gpu":
+        monkeypatch.setattr(devices, name, getattr(devices, name).__wrapped__)
+    monkeypatch.setattr(devices, "_local_rank", 0)
+    return found
+
+
+def test_each_rank_has_its_own_card(cards):
+    devices.prefer_card(1)
+    own, other = devices.find("cuda"), devices.find("cuda:0")
+    assert (own.card, str(own), other.card, str(other)) == (1, "cuda", 0, "cuda:0")
+    assert own == "cuda:1" and other != "cuda" and set(cards.used) == {1}
+    devices.prefer_card(2)
+    with pytest.raises(pb.DeviceError, match="more ranks than its 2 cards"):
+        devices.find("cuda")
+    cards.count = 1  # as when the launcher sets CUDA_VISIBLE_DEVICES
+    assert devices.find("cuda").card == 0
+
+
+def test_nccl_starts_only_with_the_library_and_a_card_for_each(cards, monkeypatch):
+    made = []
+    library = SimpleNamespace(available=True, NcclCommunicator=lambda *args: made.append(args))
+    monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", library)
+
+    def start(rank_0):
+        cuda.on_card(1, 1, lambda own: [b"id", own] if own is None else [rank_0 or own, own])
+
+    start((True, "elsewhere"))
+    assert made == [(2, b"id", 1)]
+    with pytest.raises(Unavailable, match=r"on rank 0\. Run `pip install nvidia-nccl-cu13`"):
+        start((False, "elsewhere"))
+    with pytest.raises(Unavailable, match="ranks 0 and 1 both use the card at 0000:01"):
+        start(None)

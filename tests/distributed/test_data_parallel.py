@@ -1,0 +1,165 @@
+"""Several ranks train as one process does on the whole batch."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from distributed import training
+from pullback import distributed, optim
+from ranks import mpiexec, passes
+
+EVERY_CASE = [f"{name}-{mode}" for name in training.RECIPES for mode in ("eager", "tape", "jit")]
+
+
+def compare(folder, ranks, device, cases):
+    job = mpiexec(ranks, Path(training.__file__), folder, device, *cases)
+    assert job.returncode == 0, job.stdout
+    first, *others = (pb.load(folder / f"{rank}.safetensors", "cpu") for rank in range(ranks))
+    for case in cases:
+        with pb.device("cpu"):
+            alone = training.train(f"{case.split('-')[0]}-tape", together=False)
+        assert alone.keys() == first[case].keys()
+        for name, weights in alone.items():
+            found = first[case][name].numpy()
+            np.testing.assert_allclose(found, weights.numpy(), rtol=0, atol=1e-9, err_msg=case)
+            assert all(other[case][name].numpy().tobytes() == found.tobytes() for other in others)
+
+
+def test_two_ranks_give_the_weights_of_one(tmp_path):
+    compare(tmp_path, 2, "cpu", ["dense-jit", "sparse-eager", "clipped-tape"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_every_recipe(tmp_path, ranks):
+    compare(tmp_path, ranks, "cpu", EVERY_CASE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cuda-sim", "cuda"], indirect=True)
+def test_through_nccl(tmp_path, device):
+    if device == "cuda" and pb.zeros(1).device.xp.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("no GPU for the second rank")
+    compare(tmp_path, 2, device, ["dense-jit", "sparse-eager", "sparse-jit"])
+
+
+@pytest.mark.slow
+def test_how_ranks_start():
+    passes("""
+        import warnings, pytest
+        from mpi4py import MPI
+        everyone = MPI.COMM_WORLD.allgather
+
+        # With no seed, layers start alike, and all else is drawn apart.
+        layer = nn.Linear(3, 2)
+        assert len(set(everyone(layer.weight.numpy().tobytes()))) == 1
+        assert len(set(everyone(pb.random.uniform(()).item()))) == size
+
+        w, sgd = pb.Variable([rank + 1.0]), distributed.DataParallel(optim.SGD(1.0))
+        with warnings.catch_warnings(record=True) as said:
+            sgd.apply_gradients([([4.0 * rank], w)])
+        assert w.tolist() == [-1] and sgd.steps.item() == 1
+        assert ["other weights" in str(each.message) for each in said] == [True] * rank
+
+        norm = nn.BatchNorm(1)
+        norm.running_mean.assign([rank + 5.0])
+        distributed.DataParallel(optim.SGD(), norm)
+        assert norm.running_mean.tolist() == [5]
+
+        resumed = distributed.DataParallel(optim.SGD(1.0))
+        if rank == 0:
+            resumed.load_state(sgd.state())
+        with pytest.raises(pb.RankError, match="rank 0: .* taken 1\\\\n.*rank 1: .* taken 0"):
+            resumed.apply_gradients([([0.0], w)])
+
+        with pytest.raises(pb.RankError, match="variable 'a' .*\\\\n.*variable 'b'"):
+            distributed.DataParallel(optim.SGD(), [pb.Variable(0.0, name="ab"[rank])])
+    """)
+
+
+@pytest.mark.slow
+def test_sparse_steps_stay_lazy_whatever_rows_each_rank_has():
+    passes("""
+        def train(ids_of_steps, compiled):
+            table = pb.Variable(np.ones((5, 1)))
+            sgd = distributed.DataParallel(optim.SGD(1.0, momentum=0.5))
+
+            def step(ids):
+                with pb.Tape() as tape:
+                    loss = pb.ones(()) if ids is None else nn.embedding(table, ids).sum()
+                sgd.apply_gradients([(tape.gradient(loss, table), table)])
+
+            run = pb.jit(step) if compiled else step
+            for ids in ids_of_steps:
+                run(None if ids[rank] is None else np.array(ids[rank], "int64"))
+            return table.numpy().ravel().tolist()
+
+        # Row 0 would move on in the second step, if its momentum were applied.
+        for compiled in False, True:
+            assert train([([0], [0, 1, 1]), ([2], [])], compiled) == [0, 0, 0.5, 1, 1]
+        assert train([([0], [0]), (None, [3])], False) == [0, 1, 1, 0.5, 1]
+    """)
+
+
+@pytest.mark.slow
+def test_an_overflow_on_one_rank_skips_the_step_on_all():
+    passes("""
+        w, scaled = pb.Variable(np.ones(2, "float16")), optim.LossScaling(optim.SGD(2.0**-16), 8)
+        sgd = distributed.DataParallel(scaled)
+        sgd.apply_gradients([([np.inf if rank else 1.0, 1.0], w)])
+        assert w.tolist() == [1, 1] and scaled.scale.item() == 4
+        sgd.apply_gradients([([49152.0, 0.0], w)])  # whose sum float16 cannot hold
+        assert w.tolist() == [0.25, 1]
+    """)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cuda-sim"], indirect=True)
+def test_a_fault_on_one_gpu_stops_the_updates_on_all(device):
+    passes("""
+        import pytest
+        for compiled in False, True:
+            w = pb.Variable(np.zeros((1, 3), "float32"), "cuda-sim")
+            sgd = distributed.DataParallel(optim.SGD(1.0), [w])
+
+            def step(labels):
+                sgd.apply_gradients(sgd.compute_gradients(lambda: nn.cross_entropy(w, labels), [w]))
+
+            run = pb.jit(step) if compiled else step
+            run(pb.asarray([0], device="cuda-sim"))
+            before = w.tolist()
+            run(pb.asarray([7 * rank], device="cuda-sim"))
+            with pytest.raises(IndexError, match="7" if rank else "another rank"):
+                w.tolist()
+            assert w.tolist() == before != [[0, 0, 0]]
+    """)
+
+
+def test_alone_it_is_its_optimizer(tmp_path):
+    assert (distributed.rank(), distributed.size()) == (0, 1)
+    alone, wrapped = (training.train("clipped-tape", together) for together in (False, True))
+    assert all((alone[name] == wrapped[name]).all() for name in alone)
+
+    w, adam = pb.Variable([1.0]), optim.Adam(0.1)
+    parallel = distributed.DataParallel(adam)
+    parallel.lr = 0.5
+    parallel.apply_gradients([([1.0], w)])
+    assert isinstance(parallel, optim.Optimizer) and adam.lr == parallel.lr == 0.5
+    assert parallel.slot(w, "mean") is adam.slot(w, "mean")
+    pb.save(tmp_path / "state", parallel)
+    plain = optim.Adam()
+    plain.load_state(pb.load(tmp_path / "state"))
+    assert (plain.lr, plain.steps.item()) == (0.5, 1)
+
+
+def test_bad_arguments():
+    with pytest.raises(TypeError, match="DataParallel: wraps an optimizer, not a Linear"):
+        distributed.DataParallel(pb.nn.Linear(1, 1))
+    with pytest.raises(TypeError, match="DataParallel: takes variables"):
+        distributed.DataParallel(optim.SGD(), [pb.ones(1)])
+    with pytest.raises(TypeError, match="transform must be a function"):
+        distributed.DataParallel(optim.SGD(), transform=1.0)
+    with pytest.raises(TypeError, match=r"DataParallel\(LossScaling"):
+        optim.LossScaling(distributed.DataParallel(optim.SGD()))
