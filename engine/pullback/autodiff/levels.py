@@ -37,7 +37,9 @@ class Level(Interpreter):
 
     def resumed(self) -> Self:
         """This level again, for a backward rule that holds its values and runs after it ended."""
-        return copy.copy(self)
+        again = copy.copy(self)
+        again._watch = None
+        return again
 
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
         wrappers = [self.own(x) for x in inputs]

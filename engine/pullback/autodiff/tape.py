@@ -24,6 +24,7 @@ from pullback.ops.arithmetic import add
 from pullback.ops.creation import filled_view, zeros
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.shape import concat
+from pullback_kernels.runtime.blocks import Block
 
 # No tensor that a tape follows has this id.
 UNFOLLOWED = 0
@@ -204,7 +205,7 @@ class _VariableRecorder(Recorder):
         self.below.update(targets, op, inputs)
 
 
-class Tape:
+class Tape(Block):
     """Records the ops on variables and watched tensors, to give their gradients afterwards.
 
     >>> w = Variable([1.0, 2.0])
@@ -230,9 +231,10 @@ class Tape:
         self._recorder.__enter__()
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self._recorder.__exit__()
-        self._spans[-1][1] = new_id()
+    def _leave(self) -> None:
+        self._recorder._leave()
+        if self._spans:
+            self._spans[-1][1] = min(self._spans[-1][1], new_id())
 
     def watch(self, *tensors: Any) -> None:
         """Follows these tensors, or nested containers of them, from now on."""

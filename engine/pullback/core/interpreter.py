@@ -6,12 +6,12 @@ along, batches it) and hands on to the one below. The bottom one, in `eager`, ru
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, Self
 
 from pullback.errors import DerivativeError, NoValueError
+from pullback_kernels.runtime.blocks import Block, Changed
 
 if TYPE_CHECKING:
     from pullback.core.live import Setting
@@ -52,7 +52,7 @@ class Rule:
         return self.pull(dys, wanted)
 
 
-class Interpreter:
+class Interpreter(Block):
     """Hands everything on. `with interpreter:` puts it on top of the stack."""
 
     below: Interpreter
@@ -62,8 +62,9 @@ class Interpreter:
         _stack.set(self)
         return self
 
-    def __exit__(self, *error: object) -> None:
-        _stack.set(self.below)
+    def _leave(self) -> None:
+        if top() is self or self in stack():
+            _stack.set(self.below)
 
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
         """The op's output, or a tuple of several. Each is a new tensor with a new id."""
@@ -153,14 +154,9 @@ _stack = ContextVar("interpreter", default=BOTTOM)
 top = _stack.get
 
 
-@contextlib.contextmanager
-def on_top(interpreter: Interpreter) -> Iterator[None]:
+def on_top(interpreter: Interpreter) -> Changed[Interpreter]:
     """Within the block, ops start at this interpreter."""
-    token = _stack.set(interpreter)
-    try:
-        yield
-    finally:
-        _stack.reset(token)
+    return Changed(_stack, lambda _: interpreter)
 
 
 def stack() -> Iterator[Interpreter]:

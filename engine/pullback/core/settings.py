@@ -1,13 +1,14 @@
 """What `with` blocks can set for the calls inside them, in this thread or task alone."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from pullback import devices
 from pullback.core.dtypes import Dtype, float32
 from pullback.devices import Device
+from pullback_kernels.runtime.blocks import Changed
 
 KERNEL_CHOICES = ("auto", "reference", "tuned", "numba-cuda")
 PRECISIONS = ("full", "tf32", "bfloat16", "float16")
@@ -31,13 +32,8 @@ _settings: ContextVar[Settings] = ContextVar("settings", default=Settings())  # 
 current = _settings.get
 
 
-@contextlib.contextmanager
-def changed(**changes: Any) -> Iterator[None]:
-    token = _settings.set(current()._replace(**changes))
-    try:
-        yield
-    finally:
-        _settings.reset(token)
+def changed(**changes: Any) -> Changed[Settings]:
+    return Changed(_settings, lambda before: before._replace(**changes))
 
 
 def device(name: str | Device) -> contextlib.AbstractContextManager[None]:

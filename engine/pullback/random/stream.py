@@ -4,7 +4,6 @@ The state is a variable of two uint64 values: a key, and the number of draws so 
 advanced by ops, so whatever records or replays variables does the same for random numbers.
 """
 
-import contextlib
 import hashlib
 import itertools
 import operator
@@ -28,6 +27,7 @@ from pullback.devices import CPU, Device
 from pullback.ops.creation import arange
 from pullback.ops.gather import gather_op
 from pullback.random.ops import advance_op, bits_op
+from pullback_kernels.runtime.blocks import Changed
 
 
 def _derived(*parts: object) -> int:
@@ -106,14 +106,9 @@ def next_key(device: Device) -> Tensor:
     return key
 
 
-@contextlib.contextmanager
-def alike_on_all_ranks() -> Iterator[None]:
+def alike_on_all_ranks() -> Changed[bool]:
     """Within the block, ranks that have the same state draw what rank 0 does."""
-    token = _alike.set(bool(_rank_mask))
-    try:
-        yield
-    finally:
-        _alike.reset(token)
+    return Changed(_alike, lambda _: bool(_rank_mask))
 
 
 def _batches(interpreter: Interpreter | None) -> Iterator[Batch]:

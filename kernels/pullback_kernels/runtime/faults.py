@@ -4,15 +4,15 @@ Raising at once would make the host wait for the device. So the device writes th
 flag, carries on within bounds, and the error is raised by the next read on the host.
 """
 
-import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import numpy as np
 
 from pullback_kernels.runtime.arrays import Array, namespace
+from pullback_kernels.runtime.blocks import Changed
 
 _Device = tuple[Any, int]  # the array library and the card
 
@@ -68,14 +68,9 @@ def pending(like: Array) -> Array | None:
     return None if flag is None else flag[0]
 
 
-@contextlib.contextmanager
-def possible() -> Iterator[None]:
+def possible() -> Changed[bool]:
     """For code that is traced now and runs later, after faults that cannot be known yet."""
-    token = _always_possible.set(True)
-    try:
-        yield
-    finally:
-        _always_possible.reset(token)
+    return Changed(_always_possible, lambda _: True)
 
 
 def rearming(record: Callable[[], Callable[[], None]]) -> Callable[[], None]:
