@@ -1,6 +1,8 @@
 import gzip
+import os
 import re
 import struct
+import sys
 
 import numpy as np
 import pytest
@@ -18,6 +20,16 @@ def idx(array):
         struct.pack(f">HBB{array.ndim}I", 0, 8, array.ndim, *array.shape)
         + array.astype("u1").tobytes()
     )
+
+
+@pytest.mark.parametrize("command", ["demo", "doctor"])
+def test_a_closed_pipe_ends_a_command_quietly(command, monkeypatch):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with open(writer, "w", buffering=1) as pipe, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", pipe)
+        patch.setattr(images, "find", lambda folder: images.digits())
+        assert main([command, "--device", "cpu"]) == 141
 
 
 def test_the_demo_learns_the_digits(monkeypatch, tmp_path, capsys):

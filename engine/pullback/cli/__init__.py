@@ -17,9 +17,14 @@ BROKEN_PIPE = 141
 def main(argv: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(argv)
     try:
-        return _inspect(options) if options.command == "inspect" else _run(options)
+        status = _inspect(options) if options.command == "inspect" else _run(options)
+        sys.stdout.flush()
     except KeyboardInterrupt:
         return INTERRUPTED
+    except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return BROKEN_PIPE
+    return status
 
 
 def _run(options: argparse.Namespace) -> int:
@@ -45,9 +50,8 @@ def _inspect(options: argparse.Namespace) -> int:
             raise ValueError("--input and --dump go together")
         device = devices.find(options.device)
         inspect.run(options.model, device, options.input, options.dump, options.all)
-    except BrokenPipeError:  # as under `| head`; the flush at exit must not fail again
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return BROKEN_PIPE
+    except BrokenPipeError:
+        raise
     except (ValueError, TypeError, OSError, ImportError) as error:
         print(f"pullback inspect: {error}", file=sys.stderr)
         return 2
