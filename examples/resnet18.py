@@ -114,8 +114,8 @@ def classify(args: argparse.Namespace) -> None:
     for path in args.pictures:
         chances = nn.softmax(model(read_picture(path, args.size)[None]))[0]
         print(path)
-        for number in pb.argsort(chances, descending=True)[:5].tolist():
-            print(f"  {chances[number].item():6.1%}  {classes[number]}")
+        for chance, number in zip(*pb.top_k(chances, min(5, len(classes))), strict=True):
+            print(f"  {chance:6.1%}  {classes[number]}")
 
 
 def finetune(args: argparse.Namespace) -> None:

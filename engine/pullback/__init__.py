@@ -9,6 +9,7 @@ import importlib as _importlib
 import typing as _typing
 from math import e, inf, nan, pi
 
+from pullback import hints as _hints
 from pullback.autodiff.checkpoint import checkpoint
 from pullback.autodiff.custom import custom_gradient
 from pullback.autodiff.forward import jvp
@@ -176,6 +177,7 @@ from pullback.ops.shape import (
 )
 from pullback.ops.sorting import argsort, searchsorted, sort
 from pullback.ops.statistics import all, any, count_nonzero, diff, std, var
+from pullback.ops.top_k import top_k
 from pullback.ops.triangles import eye, tril, triu
 from pullback.ops.trigonometry import (
     acos,
@@ -383,6 +385,7 @@ __all__ = [
     "tensordot",
     "tflite",
     "tile",
+    "top_k",
     "tril",
     "triu",
     "trunc",
@@ -464,7 +467,7 @@ else:
         if name == "bfloat16":
             return _dtypes.load_bfloat16()
         if name not in _LAZY:
-            raise AttributeError(f"module 'pullback' has no attribute {name!r}")
+            raise _hints.missing("module 'pullback'", name, _hints.PULLBACK)
         module = _importlib.import_module(_LAZY[name])
         found = module if module.__name__ == f"pullback.{name}" else getattr(module, name)
         return globals().setdefault(name, found)

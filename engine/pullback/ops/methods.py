@@ -6,9 +6,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from pullback import hints
 from pullback.core.dtypes import KINDS
 from pullback.core.tensor import Operand, Tensor
-from pullback.errors import DtypeError, ShapeError
+from pullback.errors import AxisError, DtypeError, ShapeError
 from pullback.ops import (
     arithmetic,
     creation,
@@ -77,17 +78,31 @@ def _sizes(given: tuple[Any, ...]) -> Any:
 def _transpose(self: Operand, *axes: Any) -> Tensor:
     """Reorders the axes, by default into their reverse."""
     order = _sizes(axes) if axes and axes[0] is not None else range(self.ndim)[::-1]
+    if len(axes) == 2 < self.ndim:
+        raise AxisError(
+            f"transpose: takes an order of all the axes of the shape {self.shape}, not {axes}. "
+            "To exchange two, use swapaxes"
+        )
     return shape.permute_dims(self, order)
 
 
 def _reshape(self: Operand, *sizes: Any) -> Tensor:
     """`t.reshape(2, -1)` or `t.reshape((2, -1))`."""
-    return shape.reshape(self, sizes[0] if len(sizes) == 1 else sizes)
+    return shape.reshape(self, _sizes(sizes))
 
 
 def _flattened(self: Operand) -> Tensor:
     """The elements in a row."""
     return shape.reshape(self, self.size)
+
+
+def _flatten(self: Operand, *axes: Any, **named_axes: Any) -> Tensor:
+    """The elements in a row."""
+    if axes or named_axes:
+        raise TypeError(
+            "flatten: takes no arguments. To keep the first axis, use x.reshape(len(x), -1)"
+        )
+    return _flattened(self)
 
 
 def _running(scan: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -100,6 +115,18 @@ def _spread(measure: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda self, axis=None, *, ddof=0, keepdims=False: measure(
         self, axis, correction=ddof, keepdims=keepdims
     )
+
+
+def _take(self: Operand, indices: Any, axis: int | None = None) -> Tensor:
+    """`pb.take`."""
+    return gather.take(self, indices, axis=axis)
+
+
+def _argsort(
+    self: Operand, axis: int = -1, *, descending: bool = False, stable: bool = True
+) -> Tensor:
+    """`pb.argsort`."""
+    return sorting.argsort(self, axis=axis, descending=descending, stable=stable)
 
 
 def _namespace(self: Operand, /, *, api_version: str | None = None) -> Any:
@@ -155,15 +182,15 @@ METHODS: dict[str, Any] = {
     "cumsum": _running(cumulative.cumulative_sum),
     "cumprod": _running(cumulative.cumulative_prod),
     "ravel": _flattened,
-    "flatten": _flattened,
+    "flatten": _flatten,
     "squeeze": shape.squeeze,
     "swapaxes": shape.swapaxes,
     "copy": arithmetic.positive,
     "clip": rounding.clip,
     "round": rounding.round,
     "dot": dot,
-    "take": gather.take,
-    "argsort": sorting.argsort,
+    "take": _take,
+    "argsort": _argsort,
     "nonzero": sets.nonzero,
     "real": property(arithmetic.real),
     "imag": property(arithmetic.imag),
@@ -184,4 +211,7 @@ METHODS: dict[str, Any] = {
 
 def install() -> None:
     for name, method in METHODS.items():
+        if getattr(method, "__module__", None) == __name__:
+            method.__name__ = method.__qualname__ = name  # for Python's errors about arguments
         setattr(Operand, name, method)
+    hints.install(Operand, hints.TENSOR)
