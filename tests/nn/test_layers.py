@@ -67,6 +67,13 @@ def test_pooling(torch, name):
     assert_same(nn.Sequential(getattr(nn, name)(3, 2), nn.Flatten())(x), wanted.flatten(1))
 
 
+@pytest.mark.parametrize("counted", [True, False])
+def test_average_pooling_with_padding(torch, counted):
+    x, peer = normal(2, 5, 5, 3), torch.nn.AvgPool2d(3, 2, 1, count_include_pad=counted)
+    wanted = peer(torch.tensor(x).movedim(-1, 1)).movedim(1, -1)
+    assert_same(nn.AvgPool2d(3, 2, 1, count_include_pad=counted)(x), wanted)
+
+
 @pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm", "BatchNorm"])
 def test_norms(torch, name):
     layer, x = getattr(nn, name)(5, 0.1, dtype="float64"), normal(4, 5)
@@ -91,7 +98,7 @@ def test_attention(torch):
     peer = holding(torch, peer, [q.T, k.T, v.T, np.concatenate([qb, kb, vb]), out.T, outb])
     x, context, mask = normal(2, 3, 6), normal(2, 5, 4), np.tri(3, 5, dtype=bool)
     wanted, _ = peer(*map(torch.tensor, (x, context, context)), attn_mask=torch.tensor(~mask))
-    assert_same(layer(x, context, mask), wanted)
+    assert_same(layer(x, context, mask=mask), wanted)
     assert_same(layer(x, context, causal=True), wanted)
 
 

@@ -1,6 +1,7 @@
 """What a module finds, saves and moves."""
 
 import copy
+import functools
 import pickle
 
 import numpy as np
@@ -116,3 +117,94 @@ def test_summary():
         "layers.1.running_variance  BatchNorm  (3,)      float32  cpu         3  buffer",
         "1,206 trainable values and 6 in buffers, in 4,848 bytes",
     ]
+
+
+def test_printing_shows_each_layer_once():
+    net = Net()
+    net.more = nn.Sequential(pb.jit(nn.Conv2d(1, 2, 3, padding="same", bias=False)), nn.relu).eval()
+    assert str(net).splitlines() == [
+        "Net(tied (2, 3), count ())",
+        "  first: Linear(weight (2, 3), bias (3,))",
+        "    owner: Net, as above",
+        "  parts.norm.0: BatchNorm(gain (3,), bias (3,), running_mean (3,), running_variance (3,),"
+        " eps=1e-05, momentum=0.1)",
+        "  parts.7.0: Dropout(rate=0.5)",
+        "  parts.7.1: Linear, as above",
+        "  more: Sequential(training=False)",
+        "    layers.0: Conv2d(weight (3, 3, 1, 2), training=False, stride=1, padding='same',"
+        " dilation=1, groups=1)",
+        "    layers.1: relu",
+    ]
+
+
+def test_variables_take_their_paths_as_names():
+    inner = nn.Linear(2, 3)
+    inner.bias.name = "bias"
+    inner(pb.ones(2))
+    assert inner.weight.name == "weight"
+    outer = nn.Sequential()
+    outer.layers.append(nn.Sequential(inner))
+    assert "layers.0.layers.0.weight" in str(pb.make_graph(outer, pb.Spec((2,))))
+    for view in inner, outer[0], outer[:1], outer:
+        view.state()
+        assert (inner.weight.name, inner.bias.name) == ("layers.0.layers.0.weight", "bias")
+    with pytest.raises(pb.ShapeError, match=r"the variable 'layers\.0\.layers\.0\.weight' has"):
+        inner.weight.assign([1.0])
+
+
+def test_exported_weights_have_the_names_of_the_state():
+    pytest.importorskip("onnx")
+    model = nn.Sequential(nn.Linear(2, 3), nn.LayerNorm(3))
+    exported = pb.onnx.export(pb.make_graph(model, pb.Spec((1, 2))))
+    assert {each.name for each in exported.graph.initializer} == set(model.state())
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, pb.jit])
+def test_an_error_says_in_which_layer(wrap):
+    model = nn.Sequential(nn.Linear(2, 3), nn.Sequential(nn.Linear(3, 4), wrap(nn.Linear(5, 1))))
+    with pytest.raises(pb.ShapeError) as error:
+        wrap(model)(pb.ones((1, 2)))
+    assert error.value.__notes__ == ["in the layer layers.1.layers.1 (Linear) of Sequential"]
+
+
+@pytest.mark.parametrize("value", [pb.ones(3), np.ones(3)], ids=["tensor", "array"])
+def test_a_plain_value_cannot_take_a_variables_place(value):
+    norm = nn.BatchNorm(3)
+    for name in norm.named_variables():
+        with pytest.raises(TypeError, match=rf"BatchNorm: {name} is a .* \.{name}\.assign"):
+            setattr(norm, name, value)
+    norm.gain += value
+    norm.bias = pb.Variable(value)
+    del norm.running_mean
+    norm.running_mean = value
+    assert values(norm) == {"gain": [2] * 3, "bias": [1] * 3, "running_variance": [1] * 3}
+
+
+def test_a_layer_is_found_inside_partial():
+    layer = nn.MultiHeadAttention(2, 1)
+    model = nn.Sequential(pb.checkpoint(functools.partial(layer, causal=True))).eval()
+    assert set(model.trainable_variables()) == set(layer.trainable_variables())
+    assert not layer.training
+
+
+def test_an_onnx_model_inside_is_trained_and_saved(tmp_path):
+    parser = pytest.importorskip("onnx.parser")
+    source = parser.parse_model("""
+        <ir_version: 9, opset_import: ["": 18]>
+        line (float[n, 2] x) => (float[n, 1] y) <float[2, 1] w = {1, 2}> { y = MatMul (x, w) }
+    """)
+    tuned, fresh = (nn.Sequential(pb.onnx.load(source), lambda ys: ys[0]) for _ in range(2))
+    x, sgd = pb.ones((1, 2)), pb.optim.SGD(1.0)
+    sgd.apply_gradients(sgd.compute_gradients(lambda: tuned(x), tuned.trainable_variables()))
+    assert values(tuned) == {"layers.0.w": [[0], [1]]}
+    pb.save(tmp_path / "tuned", tuned)
+    fresh.load_state(pb.load(tmp_path / "tuned"))
+    assert fresh.to_device("cpu")(x).item() == 1
+    fresh[0].device = "cuda"
+    with pytest.raises(pb.DeviceError, match=r"layers\.0 was loaded for cuda, and cannot move"):
+        fresh.to_device("cpu")
+
+
+@pytest.mark.parametrize("name", [name for name in nn.__all__ if name.islower() and name != "init"])
+def test_a_model_with_any_function_pickles(name):
+    assert pickle.loads(pickle.dumps(nn.Sequential(getattr(nn, name))))[0] is getattr(nn, name)

@@ -4,6 +4,9 @@ Images are NHWC, filters HWIO, sequences (time, batch, feature), and the inputs 
 (batch, time, head, depth).
 """
 
+import typing as _typing
+
+from pullback import hints as _hints
 from pullback.nn import init, rewrites  # noqa: F401 (it registers with jit)
 from pullback.nn.activation import (
     elu,
@@ -102,3 +105,11 @@ __all__ = [
     "softmax",
     "softplus",
 ]
+
+if not _typing.TYPE_CHECKING:
+
+    def __getattr__(name):
+        raise _hints.missing("module 'pullback.nn'", name, _hints.NN)
+
+    def __dir__():
+        return __all__

@@ -175,6 +175,8 @@ def _tanh_logit(x: Tensor) -> Tensor:
 
 
 silu = _gated("silu", "x * sigmoid(x)", sigmoid, _sigmoid_slope)
+for _function in relu, sigmoid, softplus, log_sigmoid, silu:
+    _function.__module__ = "pullback.nn"  # where pickle looks for it
 _gelu = _gated(
     "gelu",
     "",

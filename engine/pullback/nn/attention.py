@@ -56,9 +56,10 @@ def _check_mask(mask: Spec, scores: tuple[int, ...]) -> None:
     if mask.dtype is not dtypes.bool_:
         raise DtypeError(f"the mask must be bool, true where a query attends, not {mask.dtype}")
     if mask.ndim != 4 or any(n not in (1, m) for n, m in zip(mask.shape, scores, strict=True)):
+        hint = ". Give a (batch, key) mask as mask[:, None, None]"
         raise ShapeError(
             f"a mask of shape {mask.shape} does not broadcast to (batch, head, query, key), "
-            f"which is {scores}"
+            f"which is {scores}{hint * (mask.shape == (1, 1, scores[0], scores[3]))}"
         )
 
 

@@ -151,6 +151,9 @@ class Dropout(Module):
 class Flatten(Module):
     """Joins all axes but the first."""
 
+    def __init__(self) -> None:
+        pass
+
     def forward(self, x: Any) -> Tensor:
         x = convert.tensor("Flatten", x)
         if not x.ndim:

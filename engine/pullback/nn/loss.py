@@ -33,7 +33,11 @@ LEAST_TUNED_SIZE = 1 << 8
 def _infer(logits: Spec, labels: Spec, *, smoothing: float = 0.0) -> Spec:
     dtypes.require("f", logits=logits.dtype)
     if labels.dtype is not dtypes.int64:
-        raise DtypeError(f"the labels must be integers, the numbers of classes, not {labels.dtype}")
+        hint = ". For probabilities, use nn.kl_div(nn.log_softmax(logits), target)"
+        raise DtypeError(
+            f"the labels must be integers, the numbers of classes, not {labels.dtype}"
+            + hint * (labels.shape == logits.shape)
+        )
     if not logits.ndim or labels.shape != logits.shape[:-1] or not logits.shape[-1]:
         raise ShapeError(
             f"logits of shape {logits.shape} need a last axis of classes, and labels of shape "
@@ -199,7 +203,7 @@ huber_op = builtin(
 )
 
 
-def binary_cross_entropy(logits: Any, targets: Any, *, reduction: Reduction = "mean") -> Tensor:
+def binary_cross_entropy(logits: Any, target: Any, *, reduction: Reduction = "mean") -> Tensor:
     """`-t * log(p) - (1 - t) * log(1 - p)` for each target t, where `p = sigmoid(logits)`.
 
     It takes logits, not probabilities, and so is accurate however sure they are.
@@ -207,10 +211,8 @@ def binary_cross_entropy(logits: Any, targets: Any, *, reduction: Reduction = "m
     >>> binary_cross_entropy([200.0, 200.0], [1, 0], reduction="none")
     Tensor([  0., 200.], dtype=float32)
     """
-    logits, targets, dtype = _paired("binary_cross_entropy", logits, targets)
-    return _reduced(
-        "binary_cross_entropy", _binary_cross_entropy(logits, targets), reduction, dtype
-    )
+    logits, target, dtype = _paired("binary_cross_entropy", logits, target)
+    return _reduced("binary_cross_entropy", _binary_cross_entropy(logits, target), reduction, dtype)
 
 
 def mse_loss(prediction: Any, target: Any, *, reduction: Reduction = "mean") -> Tensor:

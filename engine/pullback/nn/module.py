@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import traceback
+from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from pullback import devices
+import numpy as np
+
+from pullback import devices, hints
 from pullback.core import convert, live
 from pullback.core.interpreter import BOTTOM, top
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.devices import Device
+from pullback.errors import DeviceError, DtypeError, ShapeError
+from pullback.nn import display, parts
 
 MOST_NAMES_SHOWN = 8
+LAYOUTS = "Weights are (inputs, outputs) and filters HWIO, so PyTorch's need transposing"
+LAYER_NOTE = "in the layer "
 
 
 class Buffer(Variable):
@@ -22,11 +29,12 @@ class Buffer(Variable):
     __slots__ = ()
 
 
-class Module:
+class Module(parts.Holder):
     """A function with variables. A subclass sets attributes, and defines `forward`.
 
     Variables and other modules are found in attributes, and in lists, tuples and dicts there, in
     the order in which they were set. One that is shared counts once, under its first name.
+    A variable that has no name takes this one when the module is first called or listed.
 
     >>> class Scale(Module):
     ...     def __init__(self):
@@ -39,15 +47,34 @@ class Module:
 
     # Whether dropout drops, and batch norm uses the batch. `train` and `eval` set it.
     training = live.Setting[bool](lambda module, name, value: bool(value))
+    _was_called: bool
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        if args or kwargs:
+            _check_arguments(cls, args, kwargs)
         # Here, so that no subclass has to call our __init__.
         module = super().__new__(cls)
-        vars(module)["training"] = True
+        vars(module).update(training=True, _was_called=False)
         return module
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(value, Tensor | np.ndarray) and isinstance(vars(self).get(name), Variable):
+            raise TypeError(
+                f"{type(self).__name__}: {name} is a variable, and a plain value in its place "
+                f"would be neither trained nor saved. Use .{name}.assign(value), or delete the "
+                "attribute first"
+            )
+        super().__setattr__(name, value)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        if not self._was_called:
+            self.named_variables()  # names them, for errors, graphs and exported models
+            self._was_called = True
+        try:
+            return self.forward(*args, **kwargs)
+        except (ShapeError, DtypeError, DeviceError, IndexError) as error:
+            _note_the_layer(self, error)
+            raise
 
     def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define forward")
@@ -57,11 +84,13 @@ class Module:
 
     def named_modules(self) -> dict[str, Module]:
         """This module, under the name "", and all those inside it."""
-        return _named(self, Module)
+        return parts.named(self, Module)
 
     def named_variables(self) -> dict[str, Variable]:
         """Every variable, buffers too, under a name such as `blocks.0.weight`."""
-        return _named(self, Variable)
+        variables = parts.named(self, Variable)
+        parts.give_names(variables)
+        return variables
 
     def trainable_variables(self) -> list[Variable]:
         """What an optimizer should move: the float variables that are not buffers."""
@@ -96,6 +125,9 @@ class Module:
             ],
         }
         if lines := [f"\n  {kind}: {_listed(names)}" for kind, names in problems.items() if names]:
+            shapes = [(value.shape, variables[name].shape) for name, value in values.items()]
+            if any(given != own and sorted(given) == sorted(own) for given, own in shapes):
+                lines.append(f"\n{LAYOUTS}")
             raise ValueError(
                 f"{caller}: the state does not fit, so none is loaded.{''.join(lines)}"
             )
@@ -123,6 +155,12 @@ class Module:
                 "transformed function"
             )
         target, variables = devices.find(device), self.named_variables().values()
+        for name, part in parts.walk(self):
+            if parts.is_loaded_model(part) and getattr(part, "device", target) != target:
+                raise DeviceError(
+                    f"{type(self).__name__}.to_device: {name} was loaded for {part.device}, and "
+                    f"cannot move. Load it with device={str(target)!r}"
+                )
         # All copies come first, so that running out of memory leaves the module in one place.
         copies = [variable._tensor().to_device(target) for variable in variables]
         for variable, copy in zip(variables, copies, strict=True):
@@ -131,19 +169,11 @@ class Module:
 
     def summary(self) -> str:
         """A table of the variables, with their totals."""
-        modules, variables = self.named_modules(), self.named_variables()
-        rows = [("name", "module", "shape", "dtype", "device", "size", "")]
-        for name, x in variables.items():
-            owner = name
-            while (owner := owner.rpartition(".")[0]) not in modules:
-                pass
-            cells = name, type(modules[owner]).__name__, str(x.shape), str(x.dtype), str(x.device)
-            rows.append((*cells, f"{x.size:,}", "" if _is_trainable(x) else "buffer"))
-        trainable = sum(x.size for x in variables.values() if _is_trainable(x))
-        others = sum(x.size for x in variables.values()) - trainable
-        size = sum(x.size * x.dtype.itemsize for x in variables.values())
-        totals = f"{trainable:,} trainable values and {others:,} in buffers, in {size:,} bytes"
-        return "\n".join([*_aligned(rows, "<<<<<><"), totals])
+        trainable = set(self.trainable_variables())
+        return display.summary(self.named_modules(), self.named_variables(), trainable)
+
+    def __str__(self) -> str:
+        return "\n".join(display.outline(self))
 
     def __repr__(self) -> str:
         variables = self.named_variables().values()
@@ -151,33 +181,35 @@ class Module:
         return f"<{type(self).__name__}: {len(variables)} variables, {count:,} values>"
 
 
-def _named(root: Module, kind: type) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    for name, node in _walk(root, "", set()):
-        if isinstance(node, kind) and found.setdefault(name, node) is not node:
-            raise ValueError(f"{type(root).__name__}: two of its parts are both named {name!r}")
-    return found
+hints.install(Module, hints.MODULE)
 
 
-def _walk(node: Any, name: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
-    children: Iterable[tuple[Any, Any]]
-    if callable(node) and not isinstance(node, Module):  # such as jit(layer) or checkpoint(layer)
-        node = inspect.unwrap(node, stop=lambda each: isinstance(each, Module))
-    if isinstance(node, Module | Mapping):
-        children = (vars(node) if isinstance(node, Module) else node).items()
-    elif isinstance(node, list | tuple):
-        children = enumerate(node)
-    elif isinstance(node, Variable):
-        children = ()
-    elif isinstance(node, set | frozenset) and any(isinstance(x, Module | Variable) for x in node):
-        raise TypeError(f"Module: {name} is a set, whose members have no names. Use a list")
-    else:
-        return
-    if id(node) not in seen:
-        seen.add(id(node))
-        yield name, node
-        for key, child in children:
-            yield from _walk(child, f"{name}.{key}" if name else str(key), seen)
+def _check_arguments(kind: type[Module], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    """Python would drop those of a class with no `__init__`, and name a private base class."""
+    if kind.__init__ is object.__init__ and kind.__new__ is Module.__new__:
+        raise TypeError(f"{kind.__name__}: takes no arguments")
+    if getattr(kind.__init__, "__module__", "").startswith("pullback."):
+        signature = inspect.signature(kind.__init__)
+        try:
+            signature.bind(None, *args, **kwargs)
+        except TypeError as error:
+            known = list(signature.parameters.values())[1:]
+            bare = [each.replace(annotation=each.empty, default=each.empty) for each in known]
+            raise TypeError(
+                f"{kind.__name__}: {error}. It takes {inspect.Signature(bare)}"
+            ) from None
+
+
+def _note_the_layer(outer: Module, error: Exception) -> None:
+    """A traceback shows only classes, so this adds the path to the innermost layer that ran."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    ran = [frame.f_locals["self"] for frame in frames if frame.f_code is Module.__call__.__code__]
+    paths = {id(module): path for path, module in outer.named_modules().items() if path}
+    if inside := [module for module in ran if id(module) in paths]:
+        layer = inside[-1]
+        notes = [x for x in getattr(error, "__notes__", ()) if not x.startswith(LAYER_NOTE)]
+        where = f"{paths[id(layer)]} ({type(layer).__name__}) of {type(outer).__name__}"
+        error.__notes__ = [*notes, LAYER_NOTE + where]
 
 
 def _is_trainable(variable: Variable) -> bool:
@@ -187,10 +219,3 @@ def _is_trainable(variable: Variable) -> bool:
 def _listed(names: Sequence[str]) -> str:
     rest = len(names) - MOST_NAMES_SHOWN
     return "; ".join(names[:MOST_NAMES_SHOWN]) + (f"; and {rest} more" if rest > 0 else "")
-
-
-def _aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = zip(row, sides, widths, strict=True)
-        yield "  ".join(f"{cell:{side}{width}}" for cell, side, width in cells).rstrip()

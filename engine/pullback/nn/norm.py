@@ -34,9 +34,11 @@ def _require_channels(x: Spec | Tensor, prefix: str = "", /, **vectors: Any) -> 
         raise ShapeError(f"{prefix}x has shape (), but needs a last axis of features")
     for name, vector in vectors.items():
         if vector.shape != x.shape[-1:]:
+            channels_first = x.ndim > 2 and vector.shape == x.shape[1:2]
+            hint = f". If channels are first, transpose x to {(0, *range(2, x.ndim), 1)}"
             raise ShapeError(
                 f"{prefix}{name} has shape {vector.shape}, but must have {x.shape[-1:]}, "
-                f"the last axis of x (shape {x.shape})"
+                f"the last axis of x (shape {x.shape}){hint * channels_first}"
             )
 
 

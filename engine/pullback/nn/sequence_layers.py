@@ -42,7 +42,7 @@ class LSTM(Module):
         self.reverse = reverse
 
     def forward(
-        self, x: Any, state: Any = None, lengths: Any = None
+        self, x: Any, state: Any = None, *, lengths: Any = None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
         """Each step's `h`, and the last (h, c)."""
         weights = self.input_weight, self.hidden_weight, self.bias
@@ -78,9 +78,12 @@ class MultiHeadAttention(Module):
         self.heads = heads
 
     def forward(
-        self, x: Any, context: Any = None, mask: Any = None, causal: bool = False
+        self, x: Any, context: Any = None, *, mask: Any = None, causal: bool = False
     ) -> Tensor:
-        """`mask` broadcasts to (batch, head, query, key), and true means attend."""
+        """`mask` broadcasts to (batch, head, query, key), and true means attend.
+
+        So a (batch, key) mask of the tokens that are not padding goes in as `mask[:, None, None]`.
+        """
         context = x if context is None else context
         q = self._heads("x", x, self.query)
         k, v = (self._heads("context", context, each) for each in (self.key, self.value))

@@ -72,8 +72,24 @@ class Conv2d(_Convolution):
 class ConvTranspose2d(_Convolution):
     """`conv_transpose2d`. It takes the arguments of `Conv2d`, and `output_padding`."""
 
-    def __init__(self, *args: Any, output_padding: Any = 0, **options: Any) -> None:
-        super().__init__(*args, **options)
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        size: Any,
+        stride: Any = 1,
+        padding: Any = 0,
+        dilation: Any = 1,
+        groups: int = 1,
+        *,
+        output_padding: Any = 0,
+        bias: bool = True,
+        initializer: Initializer = init.glorot_uniform,
+        dtype: Any = None,
+        device: DeviceLike = None,
+    ) -> None:
+        geometry = inputs, outputs, size, stride, padding, dilation, groups
+        super().__init__(*geometry, bias=bias, initializer=initializer, dtype=dtype, device=device)
         self.output_padding = output_padding
 
     def forward(self, x: Any) -> Tensor:
@@ -95,5 +111,13 @@ class MaxPool2d(_Pool):
 class AvgPool2d(_Pool):
     """`avg_pool2d`."""
 
+    def __init__(
+        self, size: Any, stride: Any = None, padding: Any = 0, *, count_include_pad: bool = False
+    ) -> None:
+        super().__init__(size, stride, padding)
+        self.count_include_pad = count_include_pad
+
     def forward(self, x: Any) -> Tensor:
-        return avg_pool2d(x, self.size, self.stride, self.padding)
+        return avg_pool2d(
+            x, self.size, self.stride, self.padding, count_include_pad=self.count_include_pad
+        )
