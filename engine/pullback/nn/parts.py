@@ -9,7 +9,6 @@ from typing import Any
 from pullback.core.variable import Variable
 from pullback.graph.graph import Graph
 
-
 _PLAIN = frozenset({bool, int, float, str, type(None)})
 
 
