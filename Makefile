@@ -6,6 +6,7 @@ CUDA := $(shell nvidia-smi 2>/dev/null | sed -n 's/.*CUDA Version: *\([0-9]*\).*
 GPU_EXTRA := $(if $(CUDA),$(if $(filter 12,$(CUDA)),cuda12,cuda13))
 comma := ,
 
+docs_EXTRAS := docs
 demo_EXTRAS := $(GPU_EXTRA)
 test_EXTRAS := test$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
 dev_EXTRAS := $(test_EXTRAS),peers,pretrained,lint,nvrtc,numba-cuda
@@ -16,7 +17,7 @@ dev_PACKAGES := $(if $(GPU_EXTRA),,cupy-cuda13x)
 ENV ?= test
 PYTEST = .venv-$(ENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full lint bench clean
+.PHONY: demo test test-full lint docs bench clean
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -30,6 +31,9 @@ test-full: .venv-$(ENV)/installed
 
 lint: .venv-dev/installed
 	PATH="$(CURDIR)/.venv-dev/bin:$$PATH" ci/lint
+
+docs: .venv-docs/installed
+	.venv-docs/bin/mkdocs build --strict
 
 bench: .venv-dev/installed
 	.venv-dev/bin/python -m pip install --quiet --editable ".[jax]"

@@ -1,16 +1,22 @@
-"""The Python blocks of each page run in order, as one program, in an empty folder."""
+"""The Python blocks of each page run in order, as one program, in an empty folder.
 
+A block marked `py` needs files that only the reader has, and so is only compiled.
+"""
+
+import ast
+import functools
 import re
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
+import pullback as pb
+from manual import links
+from manual.links import ROOT
 from pullback_kernels.runtime import sim
 
-ROOT = Path(__file__).parent.parent
 BLOCK = re.compile(r"^( *)```python\n(.*?)^\1```", re.MULTILINE | re.DOTALL)
 
 
@@ -41,3 +47,29 @@ def test_the_blocks_run(page, tmp_path):
     script.write_text(PROGRAMS[page], "utf-8")
     done = subprocess.run([sys.executable, script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr.replace(str(script), str(page))
+
+
+every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+@every_page
+def test_links_work_in_the_repository(page):
+    for target, anchor in links.targets(page.read_text("utf-8"), page):
+        assert target.exists(), target
+        assert not anchor or anchor in anchors(target), f"{target}#{anchor}"
+
+
+def anchors(page):
+    """By GitHub's rule."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.MULTILINE | re.DOTALL)
+    titles = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles}
+
+
+@every_page
+def test_what_does_not_run_still_names_real_things(page):
+    text = page.read_text("utf-8")
+    for block in re.findall(r"^```py\n(.*?)^```", text, re.MULTILINE | re.DOTALL):
+        ast.parse(block)
+    for name in re.findall(r"(?<![\w.])pb\.([\w.]*\w)", text):
+        functools.reduce(getattr, name.split("."), pb)
