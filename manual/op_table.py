@@ -13,8 +13,9 @@ KINDS = "cpu", "cuda", "numba-cuda"
 INTRODUCTION = """\
 # Ops by device
 
-These are the ops that graphs, `pb.profile` and `pullback doctor` name. Every other function is
-written in them. `cuda-sim` runs the same kernels as `cuda`.
+These are the built-in ops, which `pullback doctor` checks. Functions such as `std` and `einsum` are
+written in them. `cuda-sim` runs the same kernels as `cuda`, and [Devices](../devices.md) says what
+has run on a GPU.
 
 | Kernel | Meaning |
 |---|---|
@@ -29,7 +30,7 @@ small arrays: see [Which kernel runs](../devices.md#which-kernel-runs).
 | Derivative | Meaning |
 |---|---|
 | slopes | The op states its slopes, from which the backward kernels are generated. |
-| backward | A rule written in ops. Those that end in `_bp` are backward kernels. |
+| backward | A rule written in ops, which may be a backward kernel: its name ends in `_bp`. |
 | composition | That of the simpler ops that it is made of |
 | zero | Zero by design |
 | none | It gives no float that depends on a float input. |

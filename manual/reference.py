@@ -76,16 +76,10 @@ def _page(package: ModuleType) -> str:
     if values := [f"`{each.short_name}`" for each in entries if each.kind == "value"]:
         rows.append(f"| Values | {' '.join(values)} |")
     blocks.append("\n".join(["| Section | Names |", "|---|---|", *rows]))
-    # The class under which each member is described, by the class that defines it and its name.
-    described: dict[tuple[type | None, str], str] = {}
-    bases_first = sorted(entries, key=lambda each: len(getattr(each.value, "__mro__", ())))
-    for entry in bases_first:
-        for member in entry.members:
-            described.setdefault((member.owner, member.short_name), entry.name)
     for title, listed in sections.items():
         blocks.append(f"## {title}")
         for entry in listed:
-            blocks += _entry(entry, [described[m.owner, m.short_name] for m in entry.members])
+            blocks += _entry(entry)
     return "\n\n".join(filter(None, blocks))
 
 
@@ -114,28 +108,49 @@ def _section(entry: Entry, home: str) -> str:
     return "Classes" if entry.kind == "class" else "Functions"
 
 
-def _entry(entry: Entry, places: Sequence[str]) -> Iterator[str]:
-    """`places` names the class under which each member is described."""
+def _entry(entry: Entry) -> Iterator[str]:
     link = _linker(entry)
     yield f"### `{entry.short_name}` {{#{_anchor(entry)}}}"
     yield from _described(entry, f"pb.{entry.name}", link)
     bases = surface.ancestors(entry.value) if entry.kind == "class" else []
     if bases := [base for base in bases if base != "Exception"]:
         yield f"Inherits from {', '.join(map(_link, bases))}."
-    for other in dict.fromkeys(places):
-        if other != entry.name and other not in bases:
-            shared = [m for m, at in zip(entry.members, places, strict=True) if at == other]
-            yield f"As in {_link(other)}: {_names(shared)}."
-    own = [m for m, place in zip(entry.members, places, strict=True) if place == entry.name]
+
+    inherited = {_face(m) for each in surface.entries() if each.name in bases for m in each.members}
+    by_class: dict[str, list[Entry]] = {}
+    for member in entry.members:
+        if _face(member) not in inherited:
+            only_named = member.kind == "attribute" and not member.doc
+            first = _first_class_with()[member.owner, member.short_name]
+            by_class.setdefault(entry.name if only_named else first, []).append(member)
+    own = by_class.pop(entry.name, [])
     if attributes := [m for m in own if m.kind == "attribute" and not m.doc]:
         yield f"Attributes: {_names(attributes)}."
-    if special := [m for m in own if m.kind == "special"]:
-        yield f"Special methods: {_names(special)}."
+    for other, shared in by_class.items():
+        named = [m for m in shared if m.kind != "special"]
+        operators = ", and the special methods" * (named != shared)
+        yield f"As in {_link(other)}: {_names(named)}{operators}."
     for member in own:
         if member.doc:
-            title = member.name.removeprefix(entry.package)
-            yield f"#### `{title}` {{#{_anchor(member)}}}"
+            yield f"#### `{member.name.removeprefix(entry.package)}` {{#{_anchor(member)}}}"
             yield from _described(member, member.short_name, link)
+    if special := [m for m in own if m.kind == "special"]:
+        yield f"#### Special methods of `{entry.short_name}`"
+        yield _names(special)
+
+
+def _face(member: Entry) -> tuple[str, str, str]:
+    return member.short_name, str(member.signature), member.doc
+
+
+@functools.cache
+def _first_class_with() -> dict[tuple[type | None, str], str]:
+    """Where each member is described, by its owner and name. Classes may share a private base."""
+    found: dict[tuple[type | None, str], str] = {}
+    for entry in sorted(surface.entries(), key=lambda e: len(getattr(e.value, "__mro__", ()))):
+        for member in entry.members:
+            found.setdefault((member.owner, member.short_name), entry.name)
+    return found
 
 
 def _described(entry: Entry, name: str, link: Linker) -> Iterator[str]:

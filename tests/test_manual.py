@@ -39,7 +39,7 @@ def test_the_reference_describes_each_name_once():
             else:
                 assert f"`{name}`" in pages[package.__name__]
                 assert name in titles or not isinstance(value, type | types.FunctionType | pb.Op)
-    assert pages["pullback"].count("\nsum(axis=None, *, dtype=None, keepdims=False)\n") == 1
+    assert "".join(pages.values()).count("\nsum(axis=None, *, dtype=None, keepdims=False)\n") == 1
     assert "As in [`Tensor`](pullback.md#Tensor): " in pages["pullback"]
     assert pages["pullback.nn"].count("load_state(state)") == 1
 
