@@ -18,6 +18,8 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
     Its shape is the output's followed by the input's. With containers, the input's structure is
     nested inside the output's.
 
+    `argnums` and `has_aux` are as in `grad`.
+
     >>> jacobian(lambda x: x * x[0])([2.0, 3.0])
     Tensor([[4., 0.],
             [3., 2.]], dtype=float32)
@@ -36,7 +38,10 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
 
 
 def hessian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """The function that gives all second derivatives: the Jacobian of the Jacobian."""
+    """The function that gives all second derivatives: the Jacobian of the Jacobian.
+
+    `argnums` and `has_aux` are as in `grad`.
+    """
     return jacobian(jacobian(f, argnums, has_aux), argnums, has_aux)
 
 

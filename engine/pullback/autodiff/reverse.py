@@ -106,7 +106,10 @@ def chosen_arguments(
 
 
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
-    """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)`."""
+    """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)`.
+
+    The second is with `has_aux`. `argnums` names the arguments to differentiate by.
+    """
     return _differentiated("value_and_grad", f, argnums, has_aux)
 
 

@@ -115,6 +115,7 @@ class Op:
         self._recipes: dict[int, Any] = {}
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
+        """Applies the op to `inputs`, which are converted to tensors, with these `params`."""
         for x in inputs:
             if type(x) is not Tensor:
                 return top().apply(self, convert.operands(self.name, *inputs), params)

@@ -8,7 +8,10 @@ import numpy as np
 
 
 class Sample:
-    """The arguments of one call. Float arrays are converted to each dtype under test."""
+    """The arguments of one call. Float arrays are converted to each dtype under test.
+
+    `inputs` are arrays or what NumPy makes them from, and `params` go to the op as they are.
+    """
 
     def __init__(self, *inputs: Any, **params: Any) -> None:
         self.inputs = [np.asarray(x) for x in inputs]

@@ -41,7 +41,7 @@ def changed(**changes: Any) -> Iterator[None]:
 
 
 def device(name: str | Device) -> contextlib.AbstractContextManager[None]:
-    """Within the block, tensors that nothing else places are made on this device."""
+    """Within the block, tensors that nothing else places are made on the device of this name."""
     return changed(device=devices.find(name))
 
 

@@ -20,7 +20,7 @@ _interning = threading.RLock()
 
 
 class Spec:
-    """What a shape rule takes and gives.
+    """A tensor's `shape`, `dtype`, `ndim` and `size`, with no data. A shape rule works on these.
 
     >>> Spec((2, 3), "float32").replace(shape=(6,))
     Spec((6,), float32)
@@ -54,6 +54,7 @@ class Spec:
         return found
 
     def replace(self, shape: ShapeLike | None = None, dtype: Any = None) -> Spec:
+        """The same with another shape, another dtype or both."""
         return Spec(self.shape if shape is None else shape, self.dtype if dtype is None else dtype)
 
     def __setattr__(self, name: str, value: Any) -> None:

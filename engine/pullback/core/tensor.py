@@ -114,22 +114,27 @@ class Operand:
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis, as a tuple."""
         return self._spec.shape
 
     @property
     def dtype(self) -> Dtype:
+        """The type of the elements, as a NumPy dtype."""
         return self._spec.dtype
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return self._spec.ndim
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return self._spec.size
 
     @property
     def device(self) -> Device:
+        """Where the data is. It equals its name, as in `x.device == "cpu"`."""
         return self._device or CPU
 
     def numpy(self) -> NDArray[Any]:

@@ -17,6 +17,8 @@ class Variable(Operand):
 
     A tape follows variables without being told to. No gradient flows through an assignment.
 
+    It starts as `value`, whose shape and dtype it keeps. Errors and exports show its `name`.
+
     >>> w = Variable([1.0, 2.0], name="w")
     >>> w.assign(w * 2)
     Variable([2., 4.], dtype=float32, name='w')

@@ -25,7 +25,9 @@ Function = Callable[..., Any]
 
 
 def cond(pred: Any, if_true: Function, if_false: Function, *xs: Any) -> Any:
-    """`if_true(*xs)` or `if_false(*xs)`. Only one runs; both must give the same shapes and dtypes.
+    """`if_true(*xs)` if the one element of `pred` is true, and else `if_false(*xs)`.
+
+    Only one runs. Both must give the same shapes and dtypes.
 
     >>> cond(True, lambda x: x + 1, lambda x: x - 1, 1.0)
     Tensor(2., dtype=float32)
@@ -93,6 +95,8 @@ def scan(
     """Runs `carry, y = f(carry, x)` for each `x` along the first axis of `xs`.
 
     Gives the last carry and the stacked `y`s. Without `xs`, it takes `length` steps.
+
+    With `reverse` it goes from the last `x` to the first, and the `y`s stay in the order of `xs`.
 
     >>> scan(lambda total, x: (total + x, total), 0.0, [1.0, 2.0, 3.0])
     (Tensor(6., dtype=float32), Tensor([0., 1., 3.], dtype=float32))

@@ -22,7 +22,7 @@ from pullback.graph.stage import stage
 
 
 def make_graph(f: Callable[..., Any], *specs: Any) -> Graph:
-    """Traces `f` on `Spec`s or example tensors, or containers of them. No kernel runs.
+    """Traces `f` on `specs`: `Spec`s, example tensors, or containers of them. No kernel runs.
 
     >>> graph = make_graph(lambda x: (x * x).sum(), Spec((3,)))
     >>> graph.gradients()([1.0, 2.0, 3.0])
@@ -67,6 +67,7 @@ class Graph:
         self._compiled = Jitted(self._replay)
 
     def __call__(self, *xs: Any) -> Any:
+        """Runs the graph, compiled, on arguments `xs` that match those it was traced on."""
         if self._draws and Caller(top()).batches:
             raise NoValueError(
                 "Graph: it draws random numbers for one example, which all examples of vmap would "

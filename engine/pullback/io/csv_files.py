@@ -31,6 +31,8 @@ def decode_csv(
     float32, `[0]` for int64, `[False]`, an array of one element for any other dtype, or `[""]`
     for text, which comes as a NumPy array. With `[]`, or an empty array, an empty cell is an error.
 
+    `delimiter` separates the cells, and `defaults` has an entry for each column.
+
     >>> decode_csv(["1.5,7", ",8"], [[0.0], [0]])
     [Tensor([1.5, 0. ], dtype=float32), Tensor([7, 8], dtype=int64)]
     """

@@ -31,7 +31,7 @@ def diagonal(x: Any, /, *, offset: int = 0) -> Tensor:
 
 
 def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
-    """The sum of a diagonal of each matrix, in the dtype that `sum` gives."""
+    """The sum of each matrix's `diagonal` at this `offset`, in the dtype that `sum` gives."""
     return _diagonal("trace", x, offset).sum(-1, dtype=dtype)
 
 
@@ -53,7 +53,7 @@ def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
 
 
 def matrix_power(x: Any, n: int, /) -> Tensor:
-    """Each matrix to an integer power, by repeated squaring. A negative one inverts it first."""
+    """Each matrix to the integer power `n`, by repeated squaring. If n < 0, it is inverted."""
     x, n = convert.tensor("matrix_power", x), _integer("matrix_power", "the power", n)
     require_matrices("matrix_power", x, square=True)
     if n == 0:

@@ -23,6 +23,8 @@ def conv1d(
 ) -> Tensor:
     """As `conv2d`, for `x` of (batch, width, channels) and `w` of (width, inputs, outputs).
 
+    `b` is the bias of each output channel.
+
     `padding` is an int, (before, after), "valid" or "same". A causal convolution pads only before:
 
     >>> conv1d([[[1.0], [2.0], [3.0]]], [[[10.0]], [[1.0]]], padding=(1, 0))[0, :, 0]
@@ -56,6 +58,8 @@ def conv_transpose2d(
 ) -> Tensor:
     """Each pixel of `x` (NHWC) adds a scaled copy of the filters `w` (HWIO), `stride` apart.
 
+    The bias `b` is then added to each output channel.
+
     This is the transpose of `conv2d`. The inputs of `w` are the channels of `x`, or of one group.
     `padding` is cut from the edges of the result, and `output_padding`, which is less than the
     stride, is given back at its far edges. Along each axis, n pixels give `n * stride` with
@@ -80,6 +84,8 @@ def conv_transpose1d(
     output_padding: Any = 0,
 ) -> Tensor:
     """As `conv_transpose2d`, with the layouts and the padding of `conv1d`.
+
+    The filters `w` are (width, inputs, outputs). `b` and `output_padding` are as there.
 
     >>> conv_transpose1d([[[1.0], [2.0]]], [[[1.0]], [[10.0]], [[100.0]]], stride=2)[0, :, 0]
     Tensor([  1.,  10., 102.,  20., 200.], dtype=float32)

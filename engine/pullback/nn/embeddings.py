@@ -75,7 +75,7 @@ embedding_op: Op = builtin(
 
 
 def embedding(table: Any, ids: Any) -> Tensor:
-    """The row of `table` for each id, from 0 to `len(table) - 1`. Any other id is an `IndexError`.
+    """The rows of `table` at `ids`, from 0 to `len(table) - 1`. Any other id is an `IndexError`.
 
     The gradient that a `Tape` gives for the table holds only the rows that were used, and an
     optimizer steps only those. It becomes dense when any op takes it.

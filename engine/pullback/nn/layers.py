@@ -56,7 +56,7 @@ class Linear(Module):
 
 
 class Embedding(Module):
-    """A row of `weight`, which is (count, features), for each id. Its gradient is sparse."""
+    """The rows of `weight`, which is (count, features), at integer ids. Its gradient is sparse."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Embedding(Module):
 
 
 class LayerNorm(Module):
-    """`layer_norm` over the last axis."""
+    """`layer_norm` over the last axis, with the variables `gain` and `bias`."""
 
     eps = live.Setting[float]()
 
@@ -92,7 +92,7 @@ class LayerNorm(Module):
 
 
 class RMSNorm(Module):
-    """`rms_norm` over the last axis."""
+    """`rms_norm` over the last axis, with the variable `gain`."""
 
     eps = live.Setting[float]()
 
@@ -108,7 +108,11 @@ class RMSNorm(Module):
 
 
 class BatchNorm(Module):
-    """`batch_norm` over all axes but the last. Out of training it uses its running moments."""
+    """`batch_norm` over all axes but the last. Out of training it uses its running moments.
+
+    It trains `gain` and `bias`. In training, the buffers `running_mean` and `running_variance` move
+    towards the batch's moments by the share `momentum`.
+    """
 
     eps = live.Setting[float]()
     momentum = live.Setting[float]()
@@ -137,7 +141,7 @@ class BatchNorm(Module):
 
 
 class Dropout(Module):
-    """`dropout` in training, and nothing out of it."""
+    """`dropout` at this `rate` in training, and nothing out of it."""
 
     rate = live.Number(lambda module, name, value: checked_rate("Dropout", value))
 

@@ -134,6 +134,8 @@ def cross_entropy(
     does not count in the mean; the mean is 0 if all are ignored. The share `label_smoothing` of
     each target is spread evenly over all classes.
 
+    `labels` are the integer numbers of the classes, in the shape of `logits` without that axis.
+
     >>> cross_entropy([[0.0, 0.0], [9.0, 0.0]], [1, -1], ignore_index=-1)
     Tensor(0.6931472, dtype=float32)
     """
@@ -202,7 +204,8 @@ huber_op = builtin(
 def binary_cross_entropy(logits: Any, targets: Any, *, reduction: Reduction = "mean") -> Tensor:
     """`-t * log(p) - (1 - t) * log(1 - p)` for each target t, where `p = sigmoid(logits)`.
 
-    It takes logits, not probabilities, and so is accurate however sure they are.
+    It takes logits, not probabilities, and so is accurate however sure they are. The targets are
+    from 0 to 1, in the same shape.
 
     >>> binary_cross_entropy([200.0, 200.0], [1, 0], reduction="none")
     Tensor([  0., 200.], dtype=float32)
@@ -229,6 +232,8 @@ def huber_loss(
     prediction: Any, target: Any, *, delta: Any = 1.0, reduction: Reduction = "mean"
 ) -> Tensor:
     """`e ** 2 / 2` for each error e up to `delta` in size, and `delta * (abs(e) - delta / 2)` past.
+
+    The errors are `prediction - target`, whose shapes must be the same.
 
     >>> huber_loss([1.0, 3.0], [0.0, 0.0], reduction="none")
     Tensor([0.5, 2.5], dtype=float32)

@@ -17,7 +17,10 @@ MOST_NAMES_SHOWN = 8
 
 
 class Buffer(Variable):
-    """A variable that a module saves and moves, but does not offer for training."""
+    """A variable that a module saves and moves, but does not offer for training.
+
+    It starts as `value`, and takes a `name`, as a `Variable` does.
+    """
 
     __slots__ = ()
 
@@ -27,6 +30,8 @@ class Module:
 
     Variables and other modules are found in attributes, and in lists, tuples and dicts there, in
     the order in which they were set. One that is shared counts once, under its first name.
+
+    `training` says whether dropout drops and batch norm uses the batch. It starts as True.
 
     >>> class Scale(Module):
     ...     def __init__(self):
@@ -47,9 +52,11 @@ class Module:
         return module
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs `forward`."""
         return self.forward(*args, **kwargs)
 
     def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What calling the module computes. Each subclass defines it."""
         raise NotImplementedError(f"{type(self).__name__} must define forward")
 
     # Typed loosely, since each subclass has a signature of its own.

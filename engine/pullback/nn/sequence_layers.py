@@ -21,6 +21,9 @@ class LSTM(Module):
     """One direction of one layer of `lstm`, on (time, batch, inputs).
 
     The forget gate's bias starts at 1, so that early in training the cell keeps what it holds.
+
+    Its state has `hidden` features, and `reverse` runs it backwards. `initializer` draws
+    `input_weight`, and `recurrent_initializer` draws `hidden_weight`.
     """
 
     def __init__(
@@ -44,7 +47,7 @@ class LSTM(Module):
     def forward(
         self, x: Any, state: Any = None, lengths: Any = None
     ) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-        """Each step's `h`, and the last (h, c)."""
+        """Each step's `h`, and the last (h, c). `state` and `lengths` are as in `lstm`."""
         weights = self.input_weight, self.hidden_weight, self.bias
         return lstm(x, *weights, state, self.reverse, lengths)
 
@@ -53,6 +56,9 @@ class MultiHeadAttention(Module):
     """`attention` between linear maps, on (batch, time, features).
 
     Keys and values come from `context`, which has `context_features`, or else from x itself.
+
+    `heads` must divide `features`. The maps are the `Linear` layers `query`, `key`, `value` and
+    `output`. A call takes `mask` and `causal` as `attention` does.
     """
 
     def __init__(

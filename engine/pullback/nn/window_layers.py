@@ -16,6 +16,8 @@ from pullback.ops.creation import DeviceLike
 
 
 class _Convolution(Module):
+    """The variables `weight` and `bias`, and the options that go to the function."""
+
     _axes: ClassVar[int] = 2
 
     def __init__(
@@ -70,7 +72,7 @@ class Conv2d(_Convolution):
 
 
 class ConvTranspose2d(_Convolution):
-    """`conv_transpose2d`. It takes the arguments of `Conv2d`, and `output_padding`."""
+    """`conv_transpose2d`. It takes the options of `Conv2d`, and `output_padding`."""
 
     def __init__(self, *args: Any, output_padding: Any = 0, **options: Any) -> None:
         super().__init__(*args, **options)

@@ -1,4 +1,8 @@
-"""ONNX models as ordinary Pullback ops. Only `load` and `export` need the onnx package."""
+"""ONNX models as ordinary Pullback ops. Only `load` and `export` need the onnx package.
+
+`OPS` maps the name of each ONNX op that loads to its function, and takes new ones. In such a
+function, an input that is annotated `Host` arrives as a NumPy array.
+"""
 
 from pullback.onnx import ops  # noqa: F401 (it fills the table)
 from pullback.onnx.errors import ModelError, UnsupportedError

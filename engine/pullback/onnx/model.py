@@ -27,7 +27,7 @@ def load(
     max_elements: int = _DEFAULT.max_elements,
     max_steps: int = _DEFAULT.max_steps,
 ) -> "Model":
-    """The model at a path, in bytes or in an `onnx.ModelProto`, as a function of tensors.
+    """`path_or_model`, a path, bytes or an `onnx.ModelProto`, as a function of tensors.
 
     A model that needs anything that `pb.onnx.OPS` lacks raises `UnsupportedError`, with the whole
     list. A cut or corrupt one raises `ModelError`.
@@ -70,6 +70,7 @@ class Model:
             self._program = Program(graph)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> tuple[Any, ...]:
+        """Runs the model on `inputs` by position and `named` ones, for a tuple of outputs."""
         token = LIMITS.set(self._limits)
         try:
             with pb.device(self.device):

@@ -46,7 +46,7 @@ reciprocal = unary(
 
 
 def positive(x: Any, /) -> Tensor:
-    """+x"""
+    """The same value in a new tensor object, as `+x` gives. Gradients pass through."""
     return convert.tensor("positive", x)._alias()
 
 
@@ -175,7 +175,10 @@ astype_op = builtin(
 
 
 def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> Tensor:
-    """x in another dtype. Floats truncate to integers, and complex numbers keep their real part."""
+    """x in another dtype. Floats truncate to integers, and complex numbers keep their real part.
+
+    If there is nothing to convert and `copy` is False, the result is the object x itself.
+    """
     tensor = convert.tensor("astype", x)
     if device is not None:
         tensor = tensor.to_device(device)

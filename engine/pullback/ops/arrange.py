@@ -66,7 +66,7 @@ def _copied(x: Tensor, axis: int, copies: int, *, each: bool) -> Tensor:
 
 
 def tile(x: Any, repetitions: ShapeLike, /) -> Tensor:
-    """x laid side by side, this many times along each of the last axes."""
+    """x laid side by side along each of the last axes, as often as `repetitions` says."""
     x, counts = convert.tensor("tile", x), as_shape(repetitions, "tile")
     x = reshape(x, (1,) * (len(counts) - x.ndim) + x.shape)
     for axis, copies in enumerate(counts, x.ndim - len(counts)):
@@ -91,7 +91,7 @@ def repeat(x: Any, repeats: Any, /, *, axis: int | None = None) -> Tensor:
 
 
 def roll(x: Any, /, shift: ShapeLike, *, axis: ShapeLike | None = None) -> Tensor:
-    """Moves elements along axes, or along the flattened tensor. What leaves one end comes back."""
+    """Moves elements by `shift` along axes, or along the flattened tensor, round in a circle."""
     x = convert.tensor("roll", x)._alias()
     if axis is None:
         return reshape(roll(reshape(x, x.size), shift, axis=0), x.shape)
@@ -107,7 +107,7 @@ def roll(x: Any, /, shift: ShapeLike, *, axis: ShapeLike | None = None) -> Tenso
 
 
 def meshgrid(*arrays: Any, indexing: str = "xy") -> tuple[Tensor, ...]:
-    """The coordinates of a grid. With "xy" the first two axes are swapped, and with "ij" not."""
+    """The coordinates of a grid. `indexing` "xy" swaps the first two axes, and "ij" does not."""
     if indexing not in ("xy", "ij"):
         raise ValueError(f'meshgrid: indexing must be "xy" or "ij", not {indexing!r}')
     lines, axes = convert.operands("meshgrid", *arrays), list(range(len(arrays)))
@@ -131,7 +131,10 @@ def linspace(
     device: DeviceLike = None,
     endpoint: bool = True,
 ) -> Tensor:
-    """`num` evenly spaced numbers, along a new first axis. Gradients flow to both ends."""
+    """`num` evenly spaced numbers, along a new first axis. Gradients flow to both ends.
+
+    They go from `start` to `stop`, or without `endpoint` end one step short of it.
+    """
     if operator.index(num) < 0:
         raise ValueError(f"linspace: num must not be negative, but is {num}")
     ends = convert.promoted("linspace", start, stop, inexact=True)

@@ -23,7 +23,7 @@ DeviceLike = str | Device | None
 def asarray(
     obj: Any, /, dtype: Any = None, device: DeviceLike = None, *, copy: bool | None = None
 ) -> Tensor:
-    """A tensor from a tensor, a NumPy or CuPy array, nested lists, a number, or DLPack.
+    """`obj` as a tensor: from a tensor, a NumPy or CuPy array, lists, a number, or DLPack.
 
     Arrays keep their dtype; Python floats become float32 and ints int64. An array is copied,
     unless `copy` is False: then changing it later changes the tensor, at the caller's risk.
@@ -135,7 +135,7 @@ def arange(
     dtype: Any = None,
     device: DeviceLike = None,
 ) -> Tensor:
-    """The numbers from `start` in steps, up to but not including `stop`; or from 0 to `start`."""
+    """The numbers from `start`, `step` apart, up to but not including `stop`; or 0 to `start`."""
     start, stop = (0, start) if stop is None else (start, stop)
     if step == 0:
         raise ValueError("arange: the step is 0")
@@ -172,7 +172,7 @@ to_device_op: Op = builtin(
 
 
 def to_device(x: Any, device: str | Device, /, *, stream: Any = None) -> Tensor:
-    """The same value on another device. Gradients flow back."""
+    """The same value on another device. Gradients flow back. `stream` must be None."""
     if stream is not None:
         raise ValueError("to_device: copies run on the current stream, so `stream` must be None")
     x, target = convert.tensor("to_device", x), devices.find(device)

@@ -37,7 +37,7 @@ def _numbers(name: str, *operands: Any) -> list[Tensor]:
 
 
 def einsum(subscripts: Any, /, *operands: Any) -> Tensor:
-    """The sum of products that the subscripts describe, as in NumPy.
+    """The sum of products of `operands` that the `subscripts` describe, as in NumPy.
 
     Operands are contracted two at a time, the pair that frees the most memory first.
     The form `einsum(a, [0, 1], b, [1, 2], [0, 2])` works too.

@@ -43,7 +43,7 @@ def _dtype_of(x: Any) -> Dtype:
 
 
 def finfo(type: Any, /) -> FloatInfo:
-    """The limits of a float dtype, or of the parts of a complex one."""
+    """The limits of a float `type`, or of the parts of a complex one: a dtype or a tensor's."""
     dtype = dtypes.real_part(_dtype_of(type))
     if KINDS[dtype] != "f":
         raise DtypeError(f"finfo: {dtype} is not a float dtype")
@@ -54,7 +54,7 @@ def finfo(type: Any, /) -> FloatInfo:
 
 
 def iinfo(type: Any, /) -> IntegerInfo:
-    """The limits of an integer dtype."""
+    """The limits of an integer `type`: a dtype or a tensor's."""
     dtype = _dtype_of(type)
     if KINDS[dtype] not in "iu":
         raise DtypeError(f"iinfo: {dtype} is not an integer dtype")
@@ -74,7 +74,7 @@ def isdtype(dtype: Any, kind: Any) -> bool:
 
 
 def result_type(*arrays_and_dtypes: Any) -> Dtype:
-    """The dtype that these tensors, dtypes and numbers promote to."""
+    """The dtype that `arrays_and_dtypes` promote to. They are tensors, dtypes and numbers."""
     if not arrays_and_dtypes:
         raise ValueError("result_type: needs at least one tensor or dtype")
     items = [x if convert.is_scalar(x) else _dtype_of(x).type(0) for x in arrays_and_dtypes]
@@ -82,7 +82,7 @@ def result_type(*arrays_and_dtypes: Any) -> Dtype:
 
 
 def can_cast(from_: Any, to: Any, /) -> bool:
-    """Whether one dtype promotes to another. Every integer dtype promotes to every float one."""
+    """Whether the dtype `from_` promotes to `to`. Every integer dtype does to every float one."""
     source, target = _dtype_of(from_), dtypes.as_dtype(to)
     try:
         return dtypes.promote(source, target) is target
@@ -94,12 +94,15 @@ class NamespaceInfo:
     """What `pb.__array_namespace_info__()` gives. Every device has every dtype."""
 
     def capabilities(self) -> dict[str, Any]:
+        """Which optional parts of the array API standard there are."""
         return {"boolean indexing": True, "data-dependent shapes": True, "max dimensions": 64}
 
     def default_device(self) -> Device:
+        """The CPU, unless a block of `pb.device` sets another."""
         return settings.current().device
 
     def default_dtypes(self, *, device: Any = None) -> dict[str, Dtype]:
+        """The dtypes that Python's numbers and indices get, by kind."""
         real = settings.current().default_float
         return {
             "real floating": real,
@@ -109,11 +112,12 @@ class NamespaceInfo:
         }
 
     def dtypes(self, *, device: Any = None, kind: Any = None) -> dict[str, Dtype]:
-        """Those of the standard, which has no half precision."""
+        """The dtypes by name, all or of one `kind`. The standard has no half precision."""
         standard = (d for d in KINDS if not dtypes.is_half(d))
         return {d.name: d for d in standard if kind is None or isdtype(d, kind)}
 
     def devices(self) -> tuple[Device, ...]:
+        """The CPU and each GPU. The simulator is left out."""
         from pullback_kernels.runtime.cuda import gpu
 
         return devices.CPU, *(devices.find(f"cuda:{card}") for card in range(gpu.count()))

@@ -81,7 +81,7 @@ def _transpose(self: Operand, *axes: Any) -> Tensor:
 
 
 def _reshape(self: Operand, *sizes: Any) -> Tensor:
-    """`t.reshape(2, -1)` or `t.reshape((2, -1))`."""
+    """The same elements in these `sizes`: `t.reshape(2, -1)` or `t.reshape((2, -1))`."""
     return shape.reshape(self, sizes[0] if len(sizes) == 1 else sizes)
 
 
@@ -180,6 +180,10 @@ METHODS: dict[str, Any] = {
     "_strong_multiply": arithmetic.strong_multiply,
     "_fresh": lambda self: creation.identity_op(self),
 }
+METHODS["std"].__doc__ = "`pb.std`, with NumPy's name `ddof` for its correction."
+METHODS["var"].__doc__ = "`pb.var`, with NumPy's name `ddof` for its correction."
+METHODS["cumsum"].__doc__ = "The running sum along an axis, or along the flattened tensor."
+METHODS["cumprod"].__doc__ = "The running product along an axis, or along the flattened tensor."
 
 
 def install() -> None:

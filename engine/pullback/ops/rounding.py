@@ -52,7 +52,10 @@ nextafter = binary(
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
-    """x held between limits, in the dtype of x. At a limit, x still gets the whole gradient."""
+    """x held between limits, in the dtype of x. At a limit, x still gets the whole gradient.
+
+    `min` and `max` broadcast with x, and None sets no limit. A float limit makes integers floats.
+    """
     x = convert.tensor("clip", x)
     if not x._spec.inexact:  # only a float limit changes the dtype
         given = [limit for limit in (min, max) if limit is not None]

@@ -49,7 +49,10 @@ reshape_op: Op = builtin(
 
 
 def reshape(x: Any, /, shape: Any, *, copy: bool | None = None) -> Tensor:
-    """The same elements in row-major order. One size may be -1, for whatever is left."""
+    """The same elements in row-major order. One size may be -1, for whatever is left.
+
+    `copy` changes nothing, since a tensor is a value.
+    """
     x = x if type(x) is Tensor else convert.tensor("reshape", x)
     try:
         params = _reshape_params(x._spec, shape)
@@ -116,7 +119,7 @@ def _last_two_swapped(ndim: int) -> SharedParams:
 
 
 def moveaxis(x: Any, source: ShapeLike, destination: ShapeLike, /) -> Tensor:
-    """Moves axes to new places. The others keep their order."""
+    """Moves the axes `source` to the places `destination`. The others keep their order."""
     x = convert.tensor("moveaxis", x)
     old, new = as_axes("moveaxis", source, x.ndim), as_axes("moveaxis", destination, x.ndim)
     if len(old) != len(new):
@@ -128,7 +131,7 @@ def moveaxis(x: Any, source: ShapeLike, destination: ShapeLike, /) -> Tensor:
 
 
 def swapaxes(x: Any, axis1: int, axis2: int) -> Tensor:
-    """Exchanges two axes."""
+    """Exchanges `axis1` and `axis2`."""
     x = convert.tensor("swapaxes", x)
     a, b = (as_axis("swapaxes", axis, x.ndim) for axis in (axis1, axis2))
     return permute_dims(x, [{a: b, b: a}.get(axis, axis) for axis in range(x.ndim)])

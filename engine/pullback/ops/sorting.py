@@ -57,7 +57,10 @@ sort_op = _sorting_op(
 
 
 def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    """The indices that sort x along an axis. Equal elements always keep their order."""
+    """The indices that sort x along an axis: smallest first, or if `descending` largest first.
+
+    Equal elements keep their order, whatever `stable` is.
+    """
     x = convert.tensor("argsort", x)
     axis = as_axis("argsort", axis, x.ndim)
     if not descending:
@@ -66,7 +69,10 @@ def argsort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool
 
 
 def sort(x: Any, /, *, axis: int = -1, descending: bool = False, stable: bool = True) -> Tensor:
-    """x in order along an axis. Each gradient goes back to where `argsort` found its element."""
+    """x in order along an axis. Each gradient goes back to where `argsort` found its element.
+
+    `descending` and `stable` are as in `argsort`.
+    """
     x = convert.tensor("sort", x)
     axis = as_axis("sort", axis, x.ndim)
     if not descending:
@@ -121,6 +127,9 @@ searchsorted_op: Op = builtin(
 
 
 def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None) -> Tensor:
-    """Where each of x2 would go in x1, which is ascending, or is so in the order `sorter`."""
+    """Where each of x2 would go in x1, which is ascending, or is so in the order `sorter`.
+
+    It goes before the elements that equal it if `side` is "left", and after them if it is "right".
+    """
     table, values = convert.promoted("searchsorted", x1, x2)
     return searchsorted_op(table if sorter is None else take(table, sorter), values, side=side)

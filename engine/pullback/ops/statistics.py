@@ -29,7 +29,7 @@ def var(x: Any, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool
 
 
 def std(x: Any, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool = False) -> Tensor:
-    """The square root of `var`. Its gradient is 0 where all elements are equal."""
+    """The square root of `var` with this `correction`. Its gradient is 0 where that is 0."""
     variance, dtype = _variance("std", x, axis, correction, keepdims)
     return sqrt(variance).astype(dtype)
 
@@ -57,7 +57,10 @@ def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
 def diff(
     x: Any, /, *, axis: int = -1, n: int = 1, prepend: Any = None, append: Any = None
 ) -> Tensor:
-    """Each element less the one before it, `n` times over."""
+    """Each element less the one before it, `n` times over.
+
+    First, `prepend` and `append` are joined to the ends of the axis.
+    """
     if n < 0:
         raise ValueError(f"diff: n must not be negative, but is {n}")
     x = convert.tensor("diff", x)

@@ -26,7 +26,10 @@ def eye(
     dtype: Any = None,
     device: DeviceLike = None,
 ) -> Tensor:
-    """Ones on diagonal `k`, which is above the main one if positive, and zeros elsewhere."""
+    """Ones on diagonal `k`, which is above the main one if positive, and zeros elsewhere.
+
+    It has `n_rows` rows and `n_cols` columns, by default as many.
+    """
     rows, columns = as_shape((n_rows, n_rows if n_cols is None else n_cols), "eye")
     column, crossing = _diagonal(rows, columns, k, device)
     return (column == crossing).astype(settings.current().default_float if dtype is None else dtype)

@@ -74,7 +74,7 @@ class Optimizer:
         return list(zip(tape.gradient(loss, sources), sources, strict=True))
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
-        """Takes one step with these `(gradient, variable)`. If any pair is wrong, none is applied.
+        """Takes one step with pairs of `(gradient, variable)`. If one is wrong, none is applied.
 
         A variable that is listed twice is stepped once, on the sum of its gradients.
         """

@@ -22,7 +22,7 @@ from pullback.optim.rows import merged, parts_of
 
 
 def global_norm(gradients: Any) -> Tensor:
-    """The root of the sum of the squares of all elements, in float64 so that it cannot overflow.
+    """The root of the sum of all squares in the gradients, in float64 against overflow.
 
     >>> global_norm({"w": [3.0], "b": [4.0]}).item()
     5.0

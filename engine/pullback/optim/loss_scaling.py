@@ -117,12 +117,12 @@ class LossScaling:
     def compute_gradients(
         self, loss_fn: Callable[[], Any], variables: Iterable[Variable]
     ) -> list[tuple[Tensor, Variable]]:
-        """As the optimizer's, by way of the scaled loss."""
+        """The pairs of gradient and variable for `loss_fn()` and `variables`, at true size."""
         tape, loss, sources = recorded(loss_fn, variables)
         return list(zip(self.gradient(tape, loss, sources), sources, strict=True))
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
-        """Takes the optimizer's step if every gradient is finite, and adjusts the scale."""
+        """Takes the optimizer's step if all gradients in `pairs` are finite; adjusts the scale."""
         checked = list(map(_checked, pairs))
         if not checked:
             return
@@ -148,7 +148,10 @@ class LossScaling:
     def load_state(
         self, state: Mapping[str, Any], variables: Iterable[Variable] | None = None
     ) -> None:
-        """Restores all of what `state()` gave, or raises and changes nothing."""
+        """Restores all of what `state()` gave, or raises and changes nothing.
+
+        `variables` is as for the optimizer's `load_state`.
+        """
         kind = entry(state, "class", "the state", str)
         if kind != type(self).__name__:
             raise ValueError(f"load_state: the state is from {kind}, not {type(self).__name__}")

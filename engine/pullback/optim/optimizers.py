@@ -181,6 +181,8 @@ class Adam(_Fused):
 
     Both means are corrected for having started at zero. `weight_decay * variable` is added to the
     gradient; `AdamW` keeps the two apart.
+
+    `betas` are the shares of the two means that each step keeps.
     """
 
     betas = live.Setting(checks.two_fractions)
@@ -203,7 +205,10 @@ class Adam(_Fused):
 
 
 class AdamW(Adam):
-    """`variable *= 1 - lr * weight_decay`, then Adam's step on the plain gradient."""
+    """`variable *= 1 - lr * weight_decay`, then Adam's step on the plain gradient.
+
+    `betas` are as in `Adam`.
+    """
 
     _op = rules.adamw_update
 

@@ -2,6 +2,8 @@
 
 A schedule is any function from that count, a float64 tensor of shape (), to the rate. With a
 `warmup` of n, the first n steps climb evenly to the starting rate, the first at 1/n of it.
+
+`Schedule` is the type of such a function.
 """
 
 import itertools

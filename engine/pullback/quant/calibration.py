@@ -94,7 +94,9 @@ def calibrate(
     percentile: float | None = None,
     axis: int | None = None,
 ) -> Quantization:
-    """What a `Calibrator` gives for these batches.
+    """What a `Calibrator` with this `percentile` and `axis` gives for these batches.
+
+    `dtype` and `symmetric` go to its `quantization`.
 
     >>> calibrate([-0.5, 1.0], [127.0])
     Quantization(scale=0.5, zero_point=-127, dtype=dtype('int8'), axis=None)

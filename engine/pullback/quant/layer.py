@@ -34,6 +34,7 @@ class Layer:
         self.numbers: dict[str, Any] = dict(zip(names, self._last_steps, strict=True))
 
     def __call__(self, *inputs: Any) -> Tensor:
+        """The integer result for these integer `inputs`, on their device."""
         return self._run(self._last_steps, *self._tensors(inputs))
 
     def accumulators(self, *inputs: Any) -> Tensor | None:

@@ -30,6 +30,8 @@ class _Weighted(Layer):
         """The same from float weights and bias, for which it chooses the quantization.
 
         That is symmetric with a scale for each output channel in int8, and one range in uint8.
+
+        `options` are the class's other keywords, `output` among them.
         """
         name, w = cls.__name__, on_host(w)
         signed = checked(name, "the input", input).dtype == "int8"
@@ -141,6 +143,8 @@ class Linear(_Weighted):
     """An integer fully connected layer on the last axis, with `w` as (inputs, outputs).
 
     Unlike `Conv2d` it rescales in float64 and rounds once, as LiteRT's reference does.
+
+    `bias` and `weights` are as in `Conv2d`.
     """
 
     def __init__(

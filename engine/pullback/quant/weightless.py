@@ -18,7 +18,10 @@ from pullback_kernels.integer.reference import ADD_HEADROOM
 
 
 class Add(Layer):
-    """The sum of two tensors, which broadcast. Both are first brought to one finer scale."""
+    """The sum of two tensors, which broadcast. Both are first brought to one finer scale.
+
+    `a` and `b` are the `Quantization` of each.
+    """
 
     def __init__(
         self, a: Quantization, b: Quantization, output: Quantization, activation: str | None = None
@@ -144,7 +147,7 @@ class Requantize(Layer):
 
 
 class Pad(Layer):
-    """Pads with real zeros, by a pair (before, after) for each axis.
+    """Pads with real zeros. `widths` has a pair (before, after) for each axis.
 
     Under `jit`, it becomes the padding of a convolution that follows it, and costs nothing.
     """

@@ -85,10 +85,14 @@ class Model:
         return f"<tflite model {self._name}({inputs}), {len(self.layers)} layers on {self.device}>"
 
     def __call__(self, /, *inputs: Any, **named: Any) -> tuple[Tensor, ...]:
+        """Runs the model on `inputs` by position and `named` ones, for a tuple of outputs."""
         return self._run(*self._bind(inputs, named))
 
     def trace(self, /, *inputs: Any, **named: Any) -> list[LayerValues]:
-        """Runs the model op by op, and gives each layer's inputs, accumulators and outputs."""
+        """Runs the model op by op, and gives each layer's inputs, accumulators and outputs.
+
+        It takes `inputs` by position and `named` ones, as a call does.
+        """
         values = self._evaluate(self._bind(inputs, named))
 
         def value(tensor: TensorInfo) -> Tensor:
