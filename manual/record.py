@@ -21,7 +21,7 @@ CALL = re.compile(r"([\w.]+(?:\(\)\.\w+)?)(\(.*\))")
 def promises(inherited: bool = False) -> list[str]:
     """Without `inherited`, a class leaves out what a public base class promises for it."""
     classes = {each.name: each for each in surface.entries() if each.kind == "class"}
-    lines = []
+    lines: list[str] = []
     for each in surface.entries():
         lines += _lines(each, each.name)
         bases = surface.ancestors(each.value) if each.kind == "class" else []
