@@ -50,7 +50,8 @@ def pages() -> dict[str, str]:
 def commands_page() -> str:
     blocks = ["# Commands"]
     for command, parser in surface.commands().items():
-        blocks += [f"## `{command}`", f"```text\n{parser.format_help()}```"]
+        text = re.sub(r"\x1b\[[\d;]*m", "", parser.format_help())  # coloured since Python 3.14
+        blocks += [f"## `{command}`", f"```text\n{text}```"]
     return "\n\n".join(blocks)
 
 

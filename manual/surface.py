@@ -32,7 +32,7 @@ INTERNAL = {
 RESULTS = {"profile": Profile}
 # Special methods that promise nothing, or that Python adds in some versions only.
 HOUSEKEEPING = re.compile(
-    r"__(init|new|init_subclass|repr|[gs]etattr|del(attr)?|replace|annot.*)__"
+    r"__(init|new|init_subclass|repr|dir|[gs]etattr|del(attr)?|replace|annot.*)__"
 )
 
 Kind = Literal["class", "function", "special", "attribute", "value"]

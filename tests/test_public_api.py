@@ -15,12 +15,13 @@ SHARED_ARGUMENTS = set(re.findall(r"\w+", " ".join(FIRST_COLUMN)))
 
 
 def test_nothing_recorded_is_broken():
-    assert record.broken(record.recorded(), record.promises(inherited=True)) == []
+    lost = record.broken(record.recorded(), record.promises(inherited=True))
+    assert not lost, "\n".join(lost)
 
 
 def test_everything_public_is_recorded():
     new = sorted(set(record.promises()) - set(record.recorded()))
-    assert new == [], "if these are meant to stay for ever, run `python -m manual.record`"
+    assert not new, "\n".join(["If these are to stay, run `python -m manual.record`:", *new])
 
 
 def test_the_record_sees_each_way_that_a_name_is_made():
@@ -111,7 +112,10 @@ def test_the_command_keeps_a_broken_promise_unless_it_is_unreleased(tmp_path, mo
 
 def unexplained(entry, context=""):
     """`context` is the text around it that may explain an argument: of its package and class."""
-    text = f"{context}\n\n{entry.doc}"
+    # A layer or a method may leave its arguments to the function that it starts by naming.
+    named = re.match(r"`(?:pb\.)?(\w+)`", entry.doc)
+    twins = [each.doc for each in surface.entries() if named and each.short_name == named[1]]
+    text = "\n\n".join([context or "", entry.doc, *twins])
     if entry.kind in ("function", "class") or isinstance(entry.value, property):
         if not entry.doc:
             yield f"{entry.name} has no docstring"
