@@ -30,6 +30,7 @@ def program(markdown):
 
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SLOW = {"tour.md"}
 PROGRAMS = {page: code for page in PAGES if (code := program(page.read_text("utf-8")))}
 
 
@@ -38,7 +39,11 @@ def test_blocks_keep_their_line_numbers():
     assert program(page) == "\n\na = 1\n" + "\n" * 6 + "b = a\n"
 
 
-@pytest.mark.parametrize("page", PROGRAMS, ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, marks=[pytest.mark.slow] * (page.name in SLOW)) for page in PROGRAMS],
+    ids=lambda page: page.name,
+)
 def test_the_blocks_run(page, tmp_path):
     if '"cuda-sim"' in PROGRAMS[page] and sim.compiler() is None:
         pytest.skip("cuda-sim needs a C++ compiler")
