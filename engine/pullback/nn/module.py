@@ -24,7 +24,10 @@ LAYER_NOTE = "in the layer "
 
 
 class Buffer(Variable):
-    """A variable that a module saves and moves, but does not offer for training."""
+    """A variable that a module saves and moves, but does not offer for training.
+
+    It starts as `value`, and takes a `name`, as a `Variable` does.
+    """
 
     __slots__ = ()
 
@@ -35,6 +38,8 @@ class Module(parts.Holder):
     Variables and other modules are found in attributes, and in lists, tuples and dicts there, in
     the order in which they were set. One that is shared counts once, under its first name.
     A variable that has no name takes this one when the module is first called or listed.
+
+    `training` says whether dropout drops and batch norm uses the batch. It starts as True.
 
     >>> class Scale(Module):
     ...     def __init__(self):
@@ -67,6 +72,7 @@ class Module(parts.Holder):
         super().__setattr__(name, value)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs `forward`."""
         if not self._was_called:
             self.named_variables()  # names them, for errors, graphs and exported models
             self._was_called = True
@@ -77,6 +83,7 @@ class Module(parts.Holder):
             raise
 
     def _missing_forward(self, *args: Any, **kwargs: Any) -> Any:
+        """What calling the module computes. Each subclass defines it."""
         raise NotImplementedError(f"{type(self).__name__} must define forward")
 
     # Typed loosely, since each subclass has a signature of its own.
