@@ -20,7 +20,10 @@ def run(device: Device) -> bool:
     """Prints the report, and tells whether all is well."""
     print(f"pullback {pb.__version__}, Python {platform.python_version()}, {platform.platform()}")
     print(", ".join(filter(None, map(_version, PACKAGES))))
-    print(f"kernel cache: {cache.folder()}\n")
+    print(f"kernel cache: {cache.folder()}")
+    if refusal := cache.refusal():
+        print(f"It cannot be written ({refusal}), so each run compiles. Set PULLBACK_CACHE_DIR.")
+    print()
     for name in ("cpu", "cuda", *(f"cuda:{i}" for i in range(1, gpu.count())), "cuda-sim"):
         try:
             print(f"{name:<9} {devices.find(name).describe()}")

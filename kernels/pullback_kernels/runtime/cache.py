@@ -7,7 +7,6 @@ costs a compilation and nothing else. Entries appear by rename, so processes can
 import contextlib
 import hashlib
 import os
-import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -17,22 +16,41 @@ _listeners: list[Callable[[str], None]] = []
 
 def folder() -> Path:
     if chosen := os.environ.get("PULLBACK_CACHE_DIR"):
-        return Path(chosen)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "pullback")
+        return Path(os.path.expanduser(chosen))
+    # With no home, "~" stays as it is, and would name a folder in the working directory.
+    default = os.path.expanduser("~/.cache").removeprefix("~")
+    return Path(os.environ.get("XDG_CACHE_HOME") or default, "pullback")
 
 
 def cached(name: str, key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives, from disk if it was built before. `key` holds all that it depends on."""
-    path = folder() / f"{name}-{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    identity = hashlib.sha256(key.encode()).digest()
+    path = folder() / f"{name}-{identity.hex()[:24]}"
+
+    def seal(content: bytes) -> bytes:
+        """It covers the key too, or a sound entry under another's name would pass."""
+        return hashlib.sha256(identity + content).digest()
+
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
-        digest, content = stored[:_DIGEST_BYTES], stored[_DIGEST_BYTES:]
-        if hashlib.sha256(content).digest() == digest:
+        if seal(content := stored[_DIGEST_BYTES:]) == stored[:_DIGEST_BYTES]:
             return content
     announce(name)
     content = build()
-    _store(path, hashlib.sha256(content).digest() + content)
+    with contextlib.suppress(OSError):
+        _store(path, seal(content) + content)
     return content
+
+
+def refusal() -> str | None:
+    """Why the folder takes no new entries, or None if it does."""
+    probe = folder() / f"probe-{os.urandom(8).hex()}"
+    try:
+        _store(probe, b"probe")
+        probe.unlink()
+    except OSError as error:
+        return error.strerror
+    return None
 
 
 def announce(name: str) -> None:
@@ -42,14 +60,14 @@ def announce(name: str) -> None:
 
 
 def _store(path: Path, content: bytes) -> None:
-    draft = path.with_name(f"{path.name}.{os.getpid()}.{threading.get_ident()}.tmp")
+    # Not by process id, which containers that share a folder have in common.
+    draft = path.with_name(f"{path.name}.{os.urandom(8).hex()}.tmp")
+    path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
     try:
-        path.parent.mkdir(parents=True, exist_ok=True, mode=0o700)
         draft.write_bytes(content)
         draft.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            draft.unlink()
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 @contextlib.contextmanager
