@@ -228,7 +228,7 @@ def test_cublas_gets_its_arguments_intact(cupy, monkeypatch, dtype, c_type):
         "0xc0000000000/5/15 2",
     ]
     ctypes.c_int.in_dll(library, "status").value = 3
-    with pytest.raises(RuntimeError, match="cublasSetStream_v2: CUBLAS_STATUS_ALLOC_FAILED"):
+    with pytest.raises(MemoryError, match="cublasSetStream_v2: CUBLAS_STATUS_ALLOC_FAILED"):
         matmul(*arrays)
 
 

@@ -1,11 +1,11 @@
 """Where tensors live: memory and transfers for `cpu`, `cuda` and `cuda-sim`."""
 
-import functools
 import re
 
 from pullback.devices.base import Device
 from pullback.devices.cpu import Cpu
 from pullback.errors import DeviceError
+from pullback_kernels.runtime.locks import once
 
 __all__ = ["CPU", "Device", "find"]
 
@@ -23,14 +23,14 @@ def find(device: str | Device) -> Device:
     return _simulator() if device == "cuda-sim" else _gpu(int(device[5:] or 0))
 
 
-@functools.cache
+@once
 def _simulator() -> Device:
     from pullback.devices.cuda import Simulator
 
     return Simulator("cuda-sim")
 
 
-@functools.cache
+@once
 def _gpu(index: int) -> Device:
     from pullback.devices.cuda import Gpu
 

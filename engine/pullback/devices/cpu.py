@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback.devices.base import ONE_REFERENCE, Array, Device
+from pullback_kernels.runtime import shortage
 from pullback_kernels.runtime.cpu import host, memory
 
 
@@ -31,7 +32,7 @@ class Cpu(Device):
         return copy
 
     def to_host(self, array: Array) -> NDArray[Any]:
-        return np.array(array, order="C")
+        return shortage.insisting(np.array, array, order="C")
 
     def active(self) -> AbstractContextManager[Any]:
         # An infinity or a NaN is a result like any other, as it is on a GPU.

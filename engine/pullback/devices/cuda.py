@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from pullback.devices.base import Array, Device
 from pullback.errors import DeviceError
-from pullback_kernels.runtime import cuda, faults
+from pullback_kernels.runtime import cuda, faults, shortage
 
 THREADS = 256
 
@@ -19,6 +19,7 @@ class _Cuda(Device):
     kind = "cuda"
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        shortage.require_addressable(self, shape, dtype)
         with self.active():
             return self.xp.empty(shape, dtype)
 
@@ -29,7 +30,7 @@ class _Cuda(Device):
     def to_host(self, array: Array) -> NDArray[Any]:
         with self.active():
             faults.raise_pending(array)
-            return array.get()
+            return shortage.insisting(array.get)
 
     def contiguous(self, array: Array) -> Array:
         if array.flags.c_contiguous:

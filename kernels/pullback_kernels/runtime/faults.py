@@ -6,6 +6,7 @@ flag, carries on within bounds, and the error is raised by the next read on the 
 
 import contextlib
 import itertools
+import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any, NoReturn
@@ -19,7 +20,8 @@ _Device = tuple[Any, int]  # the array library and the card
 _codes = itertools.count(1)
 _checks: dict[int, "Check"] = {}
 _flags: dict[_Device, Array] = {}  # int64 (code, value, limit); a code of 0 means no fault
-_armed: dict[_Device, Array] = {}  # the flags that may have changed since the host last looked
+# The threads whose kernels may have changed a device's flag since each last looked at it.
+_armed: dict[_Device, set[int]] = {}
 _always_possible = ContextVar("always_possible", default=False)
 
 
@@ -36,7 +38,8 @@ class Check:
 
     def arm(self, like: Array) -> tuple[Array, int]:
         """The flag of the device that holds `like`, and the code, for `pb::report` (faults.cuh)."""
-        flag = _armed[_device_of(like)] = _flag_of(like)
+        flag = _flag_of(like)
+        _arm(_device_of(like))
         return flag, self.code
 
     def clamp(self, indices: Array, low: int, high: int) -> Array:
@@ -62,10 +65,9 @@ class Check:
 
 def pending(like: Array) -> Array | None:
     """A 0-d device array that is nonzero after a fault, or None if there cannot have been one."""
-    if _always_possible.get():
+    if _always_possible.get() or (_armed and _armed.get(_device_of(like))):
         return _flag_of(like)[0]
-    flag = _armed.get(_device_of(like)) if _armed else None
-    return None if flag is None else flag[0]
+    return None
 
 
 @contextlib.contextmanager
@@ -81,10 +83,11 @@ def possible() -> Iterator[None]:
 def rearming(record: Callable[[], Callable[[], None]]) -> Callable[[], None]:
     """For a recording of launches, which repeats the kernels but not their launchers' `arm`."""
     replay = record()
-    armed = dict(_armed)
+    armed = [device for device, threads in [*_armed.items()] if threads]
 
     def rearm_and_replay() -> None:
-        _armed.update(armed)
+        for device in armed:
+            _arm(device)
         replay()
 
     return rearm_and_replay
@@ -92,9 +95,13 @@ def rearming(record: Callable[[], Callable[[], None]]) -> Callable[[], None]:
 
 def raise_pending(like: Array) -> None:
     """Raises, once, the first fault on the device that holds `like`."""
-    flag = _armed.pop(_device_of(like), None) if _armed else None
-    if flag is None:
+    threads = _armed.get(_device_of(like)) if _armed else None
+    if not threads:
         return
+    # Another thread may be between arming and launching, so only its own look disarms it.
+    ended = threads.copy() - {thread.ident for thread in threading.enumerate()}
+    threads -= {threading.get_ident(), *ended}
+    flag = _flag_of(like)
     code, value, limit = flag.get().tolist()
     if code:
         with flag.device:
@@ -104,6 +111,10 @@ def raise_pending(like: Array) -> None:
 
 def raise_fault(code: int, value: int, limit: int) -> NoReturn:
     _checks[code].fail(value, limit)
+
+
+def _arm(device: _Device) -> None:
+    _armed.setdefault(device, set()).add(threading.get_ident())
 
 
 def _flag_of(like: Array) -> Array:

@@ -7,6 +7,8 @@ import warnings
 from pathlib import Path
 from typing import NamedTuple
 
+from pullback_kernels.runtime import locks
+
 
 class InstructionSet(NamedTuple):
     name: str
@@ -26,7 +28,8 @@ INSTRUCTION_SETS = {
 def can_compile() -> bool:
     """Whether tuned kernels can run. If not, warns once."""
     try:
-        import numba  # noqa: F401
+        with locks.uninterrupted():  # an import of Numba that was cut short cannot be repeated
+            import numba  # noqa: F401
     except (ImportError, OSError) as error:
         warnings.warn(
             f"Numba cannot be imported ({error}), so the CPU runs the slower NumPy reference "

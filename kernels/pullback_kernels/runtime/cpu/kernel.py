@@ -9,10 +9,9 @@ import numpy as np
 
 from pullback_kernels.runtime.cpu import jit, native
 from pullback_kernels.runtime.cpu.launches import launch
+from pullback_kernels.runtime.cpu.memory import BYTE
 from pullback_kernels.runtime.cpu.pointers import pointer_to
 from pullback_kernels.runtime.cpu.simd import I64, INT64, Value
-
-BYTE = np.dtype(np.uint8)
 
 
 class Kernel:

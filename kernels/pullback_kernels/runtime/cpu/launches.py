@@ -67,7 +67,7 @@ def workspace(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
     if thread.notes is None:
         return memory.empty(shape, dtype)
     # It only stands in for the memory that each replay brings, so its pages are never touched.
-    thread.notes.workspaces.append(array := np.empty(shape, dtype))
+    thread.notes.workspaces.append(array := memory.unpooled(shape, dtype))
     return array
 
 

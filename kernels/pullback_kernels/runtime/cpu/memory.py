@@ -3,14 +3,17 @@
 import ctypes
 import functools
 import math
-import os
-import threading
+import types
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback_kernels.runtime import locks, shortage
+
+BYTE = np.dtype(np.uint8)
 ALIGNMENT = 64
 SMALLEST_POOLED = 1 << 14
 # The pool may hold this many times the most that was ever in use at once.
@@ -35,25 +38,22 @@ class _Shelf:
     def __init__(self, size: int) -> None:
         self.size, self.count = size, 0
         self.idle: list[Block] = []
-        give_back = self.idle.append
 
         class Lease(ctypes.c_char * size):  # type: ignore[misc]
             """The base of a pooled array, which returns the block when the array is gone."""
 
-            __slots__ = ("block",)
+            # Each holds its own finalizer, in C. One in Python would swallow a Ctrl-C.
+            __slots__ = ("__del__",)
             is_pooled = True
-
-            def __del__(self) -> None:
-                give_back(self.block)
 
         self.lease = Lease.from_address
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.lock = threading.RLock()
+        self.lock = locks.freed_by_fork()
         # The size that grew longest ago comes first, and is trimmed first.
-        self.shelves: dict[int, _Shelf] = {}
+        self.shelves: OrderedDict[int, _Shelf] = OrderedDict()
         self.peak_bytes = 0
 
     def shelf(self, size: int) -> _Shelf:
@@ -64,13 +64,9 @@ class _Pool:
         with self.lock:
             needed = self._used_bytes() + shelf.size
             self._trim(int(HEADROOM * max(self.peak_bytes, needed)) - needed)
-            try:
-                raw = np.empty(shelf.size + ALIGNMENT, np.uint8)
-            except MemoryError:
-                self._trim(0)
-                raw = np.empty(shelf.size + ALIGNMENT, np.uint8)
+            raw = np.empty(shelf.size + ALIGNMENT, BYTE)
             shelf.count += 1
-            self.shelves[shelf.size] = self.shelves.pop(shelf.size)
+            self.shelves.move_to_end(shelf.size)
             self.peak_bytes = max(self.peak_bytes, needed)
             return address(raw) + -address(raw) % ALIGNMENT, raw
 
@@ -95,8 +91,7 @@ class _Pool:
 
 
 _pool = _Pool()
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=lambda: setattr(_pool, "lock", threading.RLock()))
+shortage.releases.append(_pool.release)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -105,28 +100,33 @@ def allocator(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], NDAr
     size = math.prod(shape) * dtype.itemsize
     if size < SMALLEST_POOLED:
         return functools.partial(np.empty, shape, dtype)
-    too_large = f"cannot allocate {size:,} bytes on cpu for an array of shape {shape} and dtype"
     # Eight sizes for each doubling, so that near misses share blocks.
     step = 1 << (size.bit_length() - 4)
     try:
         shelf = _pool.shelf(-(-size // step) * step)
     except OverflowError:
-        raise MemoryError(f"{too_large} {dtype}") from None
-    take, lend = shelf.idle.pop, shelf.lease
+        raise shortage.of_array("cpu", shape, dtype) from None
+    take, give_back, lend, bind = shelf.idle.pop, shelf.idle.append, shelf.lease, types.MethodType
 
     def allocate() -> NDArray[Any]:
         try:
             block = take()
         except IndexError:
             try:
-                block = _pool.grow(shelf)
-            except (MemoryError, ValueError):
-                raise MemoryError(f"{too_large} {dtype}") from None
+                block = shortage.insisting(_pool.grow, shelf)
+            except MemoryError:
+                raise shortage.of_array("cpu", shape, dtype) from None
         lease = lend(block[0])
-        lease.block = block
+        lease.__del__ = bind(give_back, block)
         return np.ndarray(shape, dtype, lease)
 
     return allocate
+
+
+def unpooled(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
+    """An array of fresh pages, which cost nothing until they are touched."""
+    shortage.require_addressable("cpu", shape, dtype)
+    return shortage.insisting(np.empty, shape, dtype)
 
 
 def empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

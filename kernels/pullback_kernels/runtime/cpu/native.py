@@ -4,7 +4,7 @@ import ctypes
 import functools
 import gc
 import hashlib
-import threading
+import itertools
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,25 +12,30 @@ from typing import Any
 import llvmlite
 from llvmlite import binding, ir
 
-from pullback_kernels.runtime import cache
+from pullback_kernels.runtime import cache, locks
 from pullback_kernels.runtime.cpu import host, simd
 
 ENTRY = "entry"
 
-compiling = threading.RLock()
 _loaded: dict[str, int] = {}
+_serial = itertools.count()
 
 
 def load(name: str, key: str, build: Callable[[], Any]) -> int:
     """The address of the `ENTRY` of the module that `build` gives. `key` tells variants apart."""
     key = f"{name} {key}"
-    with compiling:
-        if key not in _loaded:
-            code = cache.cached(name, f"{key} {_environment()}", lambda: _compiled(build))
-            library = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
-            linked = library.export_symbol(ENTRY).link(_linker(), f"{name}{len(_loaded)}")
-            _loaded[key] = _immortal(linked)[ENTRY]
-        return _loaded[key]
+    if key not in _loaded:
+        # Numba and the linker keep tables that an exception at any line would leave half made.
+        with locks.compiling, locks.uninterrupted():
+            if key not in _loaded:
+                code = cache.cached(name, f"{key} {_environment()}", lambda: _compiled(build))
+                _loaded[key] = _linked(code, f"{name}{next(_serial)}")
+    return _loaded[key]
+
+
+def _linked(code: bytes, name: str) -> int:
+    library = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+    return _immortal(library.export_symbol(ENTRY).link(_linker(), name))[ENTRY]
 
 
 def _compiled(build: Callable[[], Any]) -> bytes:
@@ -96,8 +101,10 @@ def _environment() -> str:
 
     package = Path(__file__).parents[2]
     sources = hashlib.sha256()
-    for path in sorted({*package.glob("runtime/cpu/*.py"), *package.glob("*/cpu*.py")}):
-        sources.update(path.read_bytes())
+    # Kernels also take constants and layouts from the files that all devices share.
+    for path in sorted(package.rglob("*.py")):
+        if not path.name.startswith("cuda") and path.parent.name not in ("cuda", "sim"):
+            sources.update(path.read_bytes())
     versions = numba.__version__, llvmlite.__version__
     return repr((sources.hexdigest(), versions, host.processor(), host.instruction_set()))
 

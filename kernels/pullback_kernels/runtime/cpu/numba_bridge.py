@@ -184,11 +184,11 @@ def compile_function(
     function: Callable[..., Any], kinds: Sequence[Any], helpers: Sequence[Callable[..., Any]]
 ) -> tuple[Any, Callable[..., None]]:
     """The module that holds `function`, and a way to emit a call to it from flat arguments."""
-    for new in set(simd.PRIMITIVES) - _registered:
-        _expose(new)
-    for new in set(helpers) - _registered:
-        _expose_helper(new)
-    _registered.update(simd.PRIMITIVES, helpers)
+    # Another thread may be importing kernels, and so adding to both lists.
+    for functions, expose in (simd.PRIMITIVES, _expose), (helpers, _expose_helper):
+        for new in set(functions) - _registered:
+            expose(new)
+            _registered.add(new)
 
     arguments = tuple(map(argument_type, kinds))
     compiled = _lowered(function, arguments)

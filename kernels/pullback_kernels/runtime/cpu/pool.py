@@ -14,7 +14,8 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from pullback_kernels.runtime.cpu import host, jit, memory, native, simd
+from pullback_kernels.runtime import locks
+from pullback_kernels.runtime.cpu import host, jit, memory, simd
 from pullback_kernels.runtime.cpu.atomics import (
     atomic_add,
     atomic_exchange,
@@ -127,7 +128,7 @@ def _python_api(name: str, result: Any, *parameters: Any) -> Any:
 
 class _Pool:
     def __init__(self) -> None:
-        word, byte = ctypes.c_int64, np.dtype(np.uint8)
+        word, byte = ctypes.c_int64, memory.BYTE
         run = jit.load(_run_tasks, (INT64, byte, int, int, int), direct=5)
         serve = jit.load(_serve, (INT64, int, byte), direct=0)
         prototype = ctypes.CFUNCTYPE(None, word, word, word, word, ctypes.c_char_p)
@@ -153,14 +154,14 @@ class _Pool:
         allocate = _python_api("PyMem_RawCalloc", ctypes.c_int64, ctypes.c_size_t, ctypes.c_size_t)
         start = allocate(words + LINE, 8)
         if not start:
-            raise MemoryError(f"cannot allocate {8 * words:,} bytes for the thread pool")
+            raise MemoryError(f"cannot allocate {8 * words:,} bytes on cpu for the pool of threads")
         start += -start % (8 * LINE)
         return np.ctypeslib.as_array((ctypes.c_int64 * words).from_address(start)).view(INT64)
 
 
 class _Caller(threading.local):
     def __init__(self) -> None:
-        self.buffer = np.empty(SCRATCH_BYTES + memory.ALIGNMENT, np.uint8)
+        self.buffer = memory.unpooled((SCRATCH_BYTES + memory.ALIGNMENT,), memory.BYTE)
         start = memory.address(self.buffer)
         self.scratch = start + -start % memory.ALIGNMENT
 
@@ -171,7 +172,7 @@ _caller = _Caller()
 
 def _started() -> _Pool:
     global current
-    with native.compiling:
+    with locks.compiling, locks.uninterrupted():
         current = current or _Pool()
         return current
 
@@ -200,12 +201,7 @@ def task_count(work: float, least: float, per_thread: int = 4) -> int:
 def _forget_workers() -> None:
     global current
     current = None
-    native.compiling.release()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(
-        before=native.compiling.acquire,
-        after_in_parent=native.compiling.release,
-        after_in_child=_forget_workers,
-    )
+    os.register_at_fork(after_in_child=_forget_workers)

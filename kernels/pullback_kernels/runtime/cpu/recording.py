@@ -8,6 +8,7 @@ the guards: an array, an axis, and the stride that it must have.
 """
 
 import bisect
+import contextlib
 import ctypes
 import functools
 import itertools
@@ -155,8 +156,8 @@ class Recording:
         self._moving_spans = _Spans([x if type(x) is np.ndarray else np.empty(0) for x in moving])
         rows, most_bytes = [], otherwise.workspace_bytes if otherwise else 0
         for launcher in launchers:
-            launches.thread.notes = notes = Notes()
             try:
+                launches.thread.notes = notes = Notes()
                 launcher()
             finally:
                 launches.thread.notes = None
@@ -172,7 +173,7 @@ class Recording:
         self.workspace_bytes, self.workspace = most_bytes, None
         if most_bytes:
             shape = (max(most_bytes, memory.SMALLEST_POOLED),)
-            self.workspace = memory.allocator(shape, np.dtype(np.uint8))
+            self.workspace = memory.allocator(shape, memory.BYTE)
 
     def _row(
         self, function: int, tasks: int, given: Words, workspaces: list[Array], starts: list[int]
@@ -224,13 +225,17 @@ def shortcut(launcher: Launcher) -> Callable[[tuple[Any, ...]], None]:
                 _context.raise_fault(code)
             record_and_run(arrays)
 
+    def recorded(moving: list[Any]) -> Recording:
+        return Recording([lambda: launcher(*moving)], moving, otherwise=latest)
+
     def record_and_run(arrays: tuple[Any, ...]) -> None:
         nonlocal latest
         layout = tuple([x.strides for x in arrays])
         size = sum(b - a for a, b in (byte_bounds(x) for x in arrays if type(x) is np.ndarray))
         if layout in seen and size <= MOST_BYTES_TO_RECORD:
-            moving = [*map(_stand_in, arrays)]
-            latest = Recording([lambda: launcher(*moving)], moving, otherwise=latest)
+            # The stand-ins need addresses, which the launch itself does not.
+            with contextlib.suppress(MemoryError):
+                latest = recorded([*map(_stand_in, arrays)])
         elif len(seen) < MOST_LAYOUTS:
             seen.add(layout)
         launcher(*arrays)

@@ -236,11 +236,6 @@ def lane_sum(x: Any) -> Any:
     return across_lanes(Value.__add__, x)
 
 
-@primitive
-def lane_max(x: Any) -> Any:
-    return across_lanes(maximum, x)
-
-
 def transposed(rows: list[Value]) -> list[Value]:
     """The transpose of a square of vectors, by rounds that swap ever smaller blocks."""
     lanes, rows = len(rows), list(rows)

@@ -27,6 +27,7 @@ _ROUNDING_ROUTINE = "cublasGemmStridedBatchedEx"
 _COMPUTE_TYPES = {"float16": 74, "bfloat16": 75, "tf32": 77}
 _REAL_32 = 0  # cudaDataType
 _DEFAULT_ALGORITHM = -1
+_ALLOC_FAILED = 3  # cublasStatus_t
 _lock = threading.Lock()  # a handle's stream and workspace must hold until the product is queued
 
 
@@ -98,9 +99,8 @@ def _library() -> ctypes.CDLL:
 
     def check(status: Any, function: Any, arguments: Any) -> Any:
         if status:
-            raise RuntimeError(
-                f"{function.__name__}: {library.cublasGetStatusName(status).decode()}"
-            )
+            kind = MemoryError if status == _ALLOC_FAILED else RuntimeError
+            raise kind(f"{function.__name__}: {library.cublasGetStatusName(status).decode()}")
 
     pointer, integer = ctypes.c_void_p, ctypes.c_int
     matrices = [pointer, integer, ctypes.c_longlong]

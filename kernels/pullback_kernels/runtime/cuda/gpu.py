@@ -104,6 +104,17 @@ def capture(card: int, launch: Callable[[], None]) -> Callable[[], None]:
 
     Each must have run before, so that nothing is compiled and no handle is made meanwhile.
     """
+    try:
+        return _capture(card, launch)
+    except MemoryError:
+        pass
+    # A pool that finds no memory frees only its own idle blocks, and the graph's has none.
+    with using(card):
+        load().get_default_memory_pool().free_all_blocks()
+    return _capture(card, launch)
+
+
+def _capture(card: int, launch: Callable[[], None]) -> Callable[[], None]:
     cuda = load().cuda
     # The shared pool would give the graph's scratch away, and the default stream cannot capture.
     with using(card), cuda.Stream(non_blocking=True) as stream:

@@ -14,11 +14,11 @@ from pullback_kernels.runtime.sim.toolchain import compiler
 __all__ = ["THREAD_ORDERS", "SimArray", "compiler", "thread_order", "transfers", "xp"]
 
 transfers: int
-"""How many times so far the host has read from the device, and so would have waited for it."""
+"""How many times so far this thread has read from the device, and so would have waited."""
 
 if not TYPE_CHECKING:
 
     def __getattr__(name):
         if name == "transfers":
-            return memory.transfers
+            return memory.thread.transfers
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

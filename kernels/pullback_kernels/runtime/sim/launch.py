@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback_kernels.runtime import locks
 from pullback_kernels.runtime.cuda.backend import Dim3, Launcher, Program
 from pullback_kernels.runtime.cuda.errors import CompileError, KernelError
 from pullback_kernels.runtime.sim import memory, toolchain
@@ -20,7 +21,8 @@ from pullback_kernels.runtime.sim.array import SimArray
 THREAD_ORDERS = ("ascending", "descending", "shuffled")  # as `Order` in scheduler.cpp
 MULTIPROCESSORS = 4
 
-device_lock = threading.RLock()  # there is one card, and it runs one kernel at a time
+# There is one card, and it runs one kernel at a time.
+device_lock = locks.awaited_by_fork(threading.RLock())
 _order = contextvars.ContextVar("thread_order", default=0)
 
 # As in NVRTC, there are no system headers. Linking the C++ library would take longer than
@@ -70,10 +72,9 @@ def build(program: Program) -> Launcher:
                 )
         addresses = (ctypes.c_void_p * len(values))(*map(memory.address, values))
         shape = (ctypes.c_uint * 6)(*grid, *block)
+        run = scheduler().pb_sim_launch
         with device_lock:
-            failure = scheduler().pb_sim_launch(
-                kernel, addresses, shape, shared_bytes, _order.get()
-            )
+            failure = run(kernel, addresses, shape, shared_bytes, _order.get())
             check_guards(program.name, zip(labels, args, strict=True))
         if failure:
             raise KernelError(f"{program.name}: {failure.decode(errors='replace')}")

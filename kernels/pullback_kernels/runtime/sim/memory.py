@@ -2,23 +2,32 @@
 
 import itertools
 import math
+import sys
+import threading
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from pullback_kernels.runtime import shortage
 
 ALIGNMENT = 256
 GUARD_BEFORE, GUARD_AFTER = 512, 4096
 
 DTYPES = frozenset(map(np.dtype, "?bhilqBHILQefdFD"))
 
-transfers = 0
 _serial = itertools.count(1)
 
 
+class _Thread(threading.local):
+    transfers = 0
+
+
+thread = _Thread()
+
+
 def count_transfer() -> None:
-    global transfers
-    transfers += 1
+    thread.transfers += 1
 
 
 class Allocation:
@@ -32,7 +41,11 @@ class Allocation:
         if min(shape, default=0) < 0:
             raise ValueError(f"cuda-sim: negative dimensions are not allowed: {shape}")
         size = math.prod(shape) * dtype.itemsize
-        self.buffer = np.empty(ALIGNMENT + GUARD_BEFORE + size + GUARD_AFTER, np.uint8)
+        try:
+            padded = min(ALIGNMENT + GUARD_BEFORE + size + GUARD_AFTER, sys.maxsize)
+            self.buffer = shortage.insisting(np.empty, padded, np.uint8)
+        except MemoryError:
+            raise shortage.of_array("cuda-sim", shape, dtype) from None
         start = GUARD_BEFORE + -address(self.buffer) % ALIGNMENT
         self._before = self.buffer[start - GUARD_BEFORE : start]
         self._after = self.buffer[start + size : start + size + GUARD_AFTER]

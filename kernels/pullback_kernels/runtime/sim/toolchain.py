@@ -5,10 +5,11 @@ import functools
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from pullback_kernels.runtime import cache
+from pullback_kernels.runtime import cache, locks
 from pullback_kernels.runtime.cuda.errors import CompileError, Unavailable
 
 HERE = Path(__file__).parent
@@ -37,8 +38,6 @@ def load(
     name: str, code: str, flags: Sequence[str], listings: Mapping[str, str] | None = None
 ) -> ctypes.CDLL:
     """`code`, compiled and loaded. `listings` are files for the compiler to quote in errors."""
-    import tempfile
-
     path = compiler()
     if path is None:
         raise Unavailable(
@@ -47,7 +46,8 @@ def load(
         )
     identity = sys.platform, os.uname().machine, os.path.realpath(path), os.path.getmtime(path)
     key = repr((identity, FLAGS, flags, _headers(), code))
-    with tempfile.TemporaryDirectory(prefix="pullback-") as scratch:
+    # A child that was forked meanwhile would keep the compiler's input open, and so stall it.
+    with locks.compiling, tempfile.TemporaryDirectory(prefix="pullback-") as scratch:
         library = Path(scratch, f"{name}.so")
 
         def build() -> bytes:
