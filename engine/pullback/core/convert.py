@@ -19,6 +19,7 @@ from pullback.core.tensor import Operand, Tensor, new_id
 from pullback.core.weak import WeakFloat
 from pullback.devices import CPU, Device
 from pullback.errors import DeviceError, DtypeError
+from pullback_kernels.runtime import shortage
 from pullback_kernels.runtime.arrays import namespace
 
 ACCEPTED = (
@@ -277,7 +278,10 @@ def _from_host(
                 array = np.asarray(obj, dtype) if exact else array.astype(dtype)
         except (OverflowError, ValueError) as error:
             raise type(error)(f"{name}: {error}") from None
-    return wrap(device.from_host(array), device)
+    try:
+        return wrap(device.from_host(array), device)
+    except MemoryError as error:
+        raise shortage.explained(name, device, error) from error
 
 
 def _is_python_data(obj: Any) -> bool:

@@ -36,6 +36,7 @@ from pullback.core.tensor import Tensor, new_id
 from pullback.core.variable import Variable
 from pullback.devices import CPU, Device
 from pullback.errors import DeviceError
+from pullback_kernels.runtime import shortage
 from pullback_kernels.runtime.arrays import overlap
 
 MOST_PLANS = 2048
@@ -103,12 +104,18 @@ class Eager(Interpreter):
         bare = plan.bare
         if bare is None or now.observers:
             return self._follow(plan, op, inputs, params, now.observers)
-        if count == 2:
-            data = _quiet().run(bare, a._data, b._data) if plan.warns else bare(a._data, b._data)
-        elif count == 1:
-            data = _quiet().run(bare, a._data) if plan.warns else bare(a._data)
-        else:
-            data = _quiet().run(bare, *map(_DATA, inputs))
+        try:
+            if count == 2:
+                x, y = a._data, b._data
+                data = _quiet().run(bare, x, y) if plan.warns else bare(x, y)
+            elif count == 1:
+                data = _quiet().run(bare, a._data) if plan.warns else bare(a._data)
+            else:
+                data = _quiet().run(bare, *map(_DATA, inputs))
+        except MemoryError:
+            data = None
+        if data is None:  # the long way frees memory, and else explains
+            return self._follow(plan, op, inputs, params, ())
         if not plan.exact:
             given, data = data, op._conform(data, plan.outputs, CPU)
             plan.exact = op._trusted and data is given
@@ -129,9 +136,12 @@ class Eager(Interpreter):
     ) -> Any:
         if plan.run is None:
             return self.expand(op, inputs, params)
-        if observers:
-            return _observed(observers, Call(op, inputs, params, plan))
-        return _tensors(plan.run(*map(_DATA, inputs), **params), plan)
+        try:
+            if observers:
+                return _observed(observers, Call(op, inputs, params, plan))
+            return _tensors(plan.run(*map(_DATA, inputs), **params), plan)
+        except MemoryError as error:
+            raise shortage.explained(op.name, plan.device or CPU, error) from error
 
     def attach(
         self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
@@ -160,10 +170,13 @@ class Eager(Interpreter):
             for target, result in zip(targets, as_tuple(results), strict=True):
                 target._value = result
             return
-        outputs = [
-            x._value._data if device.is_sole_owner(x._value) else device.empty(x.shape, x.dtype)
-            for x in targets
-        ]
+        try:
+            outputs = [
+                x._value._data if device.is_sole_owner(x._value) else device.empty(x.shape, x.dtype)
+                for x in targets
+            ]
+        except MemoryError as error:
+            raise shortage.explained(op.name, device, error) from error
         if plan.quick is None:
             plan.fill([*map(_DATA, tensors)], outputs, NO_PARAMS)
         else:
@@ -203,6 +216,11 @@ def make_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> P
     (device,) = op._devices(inputs, params, 1)
     specs = [x._spec for x in inputs]
     outputs = op._infer(specs, params)
+    try:
+        for spec in as_tuple(outputs):
+            shortage.require_addressable(device or CPU, spec.shape, spec.dtype)
+    except MemoryError as error:
+        raise shortage.explained(op.name, device or CPU, error) from None
 
     optional = op._has_reference
     empty = any(spec.size == 0 for spec in (*specs, *as_tuple(outputs)))
@@ -240,7 +258,7 @@ def _reference_plan(
 ) -> Plan:
     def run(*arrays: Any, **params: Any) -> Any:
         with (device or CPU).active():
-            results = reference(*arrays, **params)
+            results = shortage.insisting(reference, *arrays, **params)
             if device is None:
                 return results
             if type(outputs) is Spec:

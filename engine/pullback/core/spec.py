@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import math
 import operator
-import threading
 import weakref
 from collections.abc import Iterable
 from typing import Any, SupportsIndex
 
 from pullback.core.dtypes import Dtype, as_dtype, is_inexact
 from pullback.errors import AxisError, ShapeError
+from pullback_kernels.runtime import locks
 
 Shape = tuple[int, ...]
 ShapeLike = SupportsIndex | Iterable[SupportsIndex]
 
 _interned: weakref.WeakValueDictionary[tuple[Shape, Dtype], Spec] = weakref.WeakValueDictionary()
-_interning = threading.RLock()
+_interning = locks.freed_by_fork()
 
 
 class Spec:

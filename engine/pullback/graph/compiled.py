@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
-import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -30,6 +29,7 @@ from pullback.graph.simplify import simplified
 from pullback.graph.split import Split, replay_and_pull, spread
 from pullback.graph.stage import Staged, stage
 from pullback.ops.creation import stop_gradient_op
+from pullback_kernels.runtime import locks
 
 Tensors = Sequence[Tensor]
 Mask = tuple[bool, ...]
@@ -46,7 +46,7 @@ class Compiled:
     def __init__(self, name: str, body: Body, first_id: int) -> None:
         self.name, self.body, self.first_id = name, body, first_id
         self._derived: dict[Any, Any] = {}
-        self._lock = threading.RLock()
+        self._lock = locks.freed_by_fork()
 
     @classmethod
     def of(cls, name: str, staged: Staged, first_id: int) -> tuple[Compiled, list[Tensor]]:

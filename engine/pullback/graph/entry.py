@@ -6,7 +6,6 @@ import contextlib
 import functools
 import operator
 import sys
-import threading
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
@@ -25,6 +24,7 @@ from pullback.graph.program import Program
 from pullback.graph.same_arrays import SameArrays
 from pullback.graph.simplify import simplified
 from pullback.graph.stage import Staged
+from pullback_kernels.runtime import locks
 
 _DATA, _VARIABLE_DATA = operator.attrgetter("_data"), operator.attrgetter("_value._data")
 
@@ -56,7 +56,7 @@ class Entry:
         # A draw writes a variable, and depends on the levels of vmap.
         self._sizes = caller.sizes if writes else None
         # Calls that write variables take turns, or they would lose each other's updates.
-        self._turn: Any = threading.RLock() if writes else contextlib.nullcontext()
+        self._turn: Any = locks.freed_by_fork() if writes else contextlib.nullcontext()
 
     def _placed(self, leaves: Sequence[Any]) -> list[Tensor]:
         return [x if type(x) is Tensor else convert.asarray(x, device=self.device) for x in leaves]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import sys
-import threading
 import types
 import warnings
 from collections.abc import Callable
@@ -17,6 +16,7 @@ from pullback.graph import arguments
 from pullback.graph.arguments import Form
 from pullback.graph.caller import Caller
 from pullback.graph.entry import Entry
+from pullback_kernels.runtime import locks, shortage
 
 Function = Callable[..., Any]
 
@@ -46,7 +46,7 @@ class Jitted:
         self._f, self._name = f, f"jit({getattr(f, '__name__', type(f).__name__)})"
         # The most recently used comes last.
         self._entries: list[Entry] = []
-        self._lock = threading.RLock()
+        self._lock = locks.freed_by_fork()
         self._traces = 0
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -69,7 +69,11 @@ class Jitted:
             return self._f(*args, **kwargs)
         leaves: list[Any] = []
         form = arguments.take_apart((args, kwargs), leaves)
-        return self._entry(form, leaves, caller).run(leaves, caller)
+        entry = self._entry(form, leaves, caller)
+        try:
+            return entry.run(leaves, caller)
+        except MemoryError as error:
+            raise shortage.explained(self._name, entry.device, error) from error
 
     def _entry(self, form: Form, leaves: list[Any], caller: Caller) -> Entry:
         now = settings.current()
