@@ -1,9 +1,5 @@
-"""The thread pool, the memory pool and the cache, under the conditions that users create."""
+"""The pool of threads, the pool of memory and recordings."""
 
-import os
-import subprocess
-import sys
-import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,19 +7,10 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from pullback_kernels.runtime import cache
 from pullback_kernels.runtime.cpu import memory
+from stress.fresh_process import run_python
 
 LARGE = 1 << 19
-
-
-def run_python(code, **env):
-    command = [sys.executable, "-c", textwrap.dedent(code)]
-    done = subprocess.run(
-        command, env=os.environ | env, capture_output=True, text=True, timeout=200
-    )
-    assert done.returncode == 0, done.stderr
-    return done
 
 
 def test_callers_on_many_threads():
@@ -37,19 +24,6 @@ def test_callers_on_many_threads():
 
     with ThreadPoolExecutor(8) as pool:
         assert list(pool.map(work, range(8))) == [[number + 50] for number in range(8)]
-
-
-def test_a_fork_after_the_kernels_have_run():
-    code = f"""
-        import os, pullback as pb
-        def works():
-            return (pb.ones({LARGE}) + 1).numpy().min() == 2
-        assert works()
-        if not (child := os.fork()):
-            os._exit(0 if works() else 1)
-        assert os.waitpid(child, 0)[1] == 0 and works()
-    """
-    run_python(code, PULLBACK_NUM_THREADS="3")
 
 
 def test_a_first_gradient_needs_no_compiler():
@@ -121,23 +95,3 @@ def test_a_recording_checks_labels_before_its_later_kernels_run():
         np.testing.assert_array_equal(w.numpy(), before)
         run(np.arange(64) % 40)
         assert (w.numpy() != before).all()
-
-
-def test_out_of_memory_says_the_size():
-    with pytest.raises(MemoryError, match="4,000,000,000,000,000 bytes on cpu"):
-        pb.zeros(10**15)
-
-
-def test_the_cache_survives_corruption_and_a_folder_it_cannot_write(tmp_path, monkeypatch):
-    builds = []
-
-    def get():
-        return cache.cached("k", "key", lambda: builds.append(1) or b"code")
-
-    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(tmp_path))
-    assert (get(), get(), len(builds)) == (b"code", b"code", 1)
-    (entry,) = tmp_path.iterdir()
-    entry.write_bytes(entry.read_bytes()[:-1])
-    assert (get(), get(), len(builds)) == (b"code", b"code", 2)
-    monkeypatch.setenv("PULLBACK_CACHE_DIR", str(entry / "under a file"))
-    assert get() == b"code"

@@ -127,6 +127,14 @@ def test_a_corrupt_or_unwritable_cache_costs_only_the_timing(card, monkeypatch):
     assert card.choose_in_a_new_process() == card.choose() == "quick" and len(card.timed) == 3
 
 
+@pytest.mark.parametrize("kept", [0, 20, -1])
+def test_a_truncated_choice_is_made_again(card, kept):
+    card.choose()
+    (entry,) = cache.folder().iterdir()
+    entry.write_bytes(entry.read_bytes()[:kept])
+    assert card.choose_in_a_new_process() == "quick" and card.timed
+
+
 def test_a_capture_is_never_tuned_in_but_uses_what_is_known(card):
     card.capturing = True
     assert (card.choose(), card.timed) == (None, [])
@@ -160,11 +168,10 @@ def test_a_convolution_takes_the_way_that_wins(no_choices_on_disk, monkeypatch, 
         assert conv.choose(problem, like) == Patches() and len(card.timed) >= 2
 
 
+@pytest.mark.parametrize("gpu_xp", ["cuda"], indirect=True)  # the simulator is never timed
 @pytest.mark.parametrize("pass_", Pass)
 @pytest.mark.parametrize("precision", ["full", "tf32", "bfloat16", "float16"])
 def test_every_way_passes_on_a_gpu(gpu_xp, no_choices_on_disk, precision, pass_):
-    if gpu_xp is sim.xp:
-        pytest.skip("the simulator is never timed")
     problem = Problem(pass_, (8, 19, 20, 72), (3, 3, 72, 136), SAME, 1, 4, precision, True)
     with warnings.catch_warnings(action="error"):
         way = conv.choose(problem, gpu_xp.empty(1, "float32"))

@@ -1,5 +1,7 @@
 """A fault on a device is kept there, and raised by the next read on the host."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -52,6 +54,26 @@ def test_nothing_is_read_when_nothing_is_armed(gpu_xp):
     transfers = sim.transfers
     faults.raise_pending(x)
     assert sim.transfers == transfers and faults.pending(x) is None
+
+
+def test_a_read_by_another_thread_before_the_launch_does_not_lose_the_fault(gpu_xp):
+    labels = gpu_xp.asarray([3, 12], "int32")
+    flag_and_code = BAD_LABEL.arm(labels)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(faults.raise_pending, labels).result()
+    CHECK_LABELS[1, 2](labels, *flag_and_code)
+    assert faults.pending(labels) is not None
+    with pytest.raises(IndexError, match="label 12"):
+        faults.raise_pending(labels)
+
+
+def test_the_fault_of_a_thread_that_has_ended_is_raised_once(gpu_xp):
+    labels = gpu_xp.asarray([3, 12])
+    with ThreadPoolExecutor(1) as other:
+        other.submit(BAD_LABEL.clamp, labels, 0, 10).result()
+    with pytest.raises(IndexError, match="label 12"):
+        faults.raise_pending(labels)
+    assert faults.pending(labels) is None
 
 
 def test_a_kernel_reports(gpu_xp):

@@ -8,18 +8,14 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from pullback_kernels.runtime import sim
-from pullback_kernels.runtime.cuda import CudaKernel, KernelError, gpu
+from pullback_kernels.runtime.cuda import CudaKernel, KernelError
 
 pytestmark = pytest.mark.skipif(sim.compiler() is None, reason="cuda-sim needs a C++ compiler")
 
 
-@pytest.fixture(params=["cuda-sim", "cuda"])
-def xp(request):
-    if request.param == "cuda-sim":
-        return sim.xp
-    if not gpu.count():
-        pytest.skip("needs a GPU")
-    return gpu.load()
+@pytest.fixture
+def xp(gpu_xp):
+    return gpu_xp
 
 
 def kernel(parameters, body, **defines):
