@@ -1,6 +1,5 @@
 """Where tensors live: memory and transfers for `cpu`, `cuda` and `cuda-sim`."""
 
-import functools
 import re
 from typing import Any
 
@@ -10,6 +9,7 @@ from pullback.devices.base import Device
 from pullback.devices.cpu import Cpu
 from pullback.errors import DeviceError
 from pullback_kernels.runtime.arrays import namespace
+from pullback_kernels.runtime.locks import once
 
 __all__ = ["CPU", "Device", "find", "holding", "prefer_card"]
 
@@ -45,7 +45,7 @@ def prefer_card(local_rank: int) -> None:
     _local_rank = local_rank
 
 
-@functools.cache
+@once
 def _own_card() -> int:
     from pullback_kernels.runtime.cuda import gpu
 
@@ -58,14 +58,14 @@ def _own_card() -> int:
     return _local_rank
 
 
-@functools.cache
+@once
 def _simulator() -> Device:
     from pullback.devices.cuda import Simulator
 
     return Simulator("cuda-sim")
 
 
-@functools.cache
+@once
 def _gpu(index: int) -> Device:
     from pullback.devices.cuda import Gpu
 
