@@ -37,10 +37,11 @@ LAYERS = SimpleNamespace(
 
 
 def step_and_data(
-    workload: Workload, device: str, precision: str = "full"
+    workload: Workload, device: str, precision: str = "full", together: bool = False
 ) -> tuple[Callable[..., Any], list[pb.Tensor]]:
     weights = {name: pb.Variable(w, device) for name, w in workload.weights.items()}
-    data, adam = [pb.asarray(x, device=device) for x in workload.data], optim.Adam(RATE)
+    data = [pb.asarray(x, device=device) for x in workload.data]
+    adam = pb.distributed.DataParallel(optim.Adam(RATE)) if together else optim.Adam(RATE)
 
     def step(*batch: pb.Tensor) -> Any:
         with pb.Tape() as tape, pb.precision(precision):
@@ -54,8 +55,8 @@ def step_and_data(
 
 
 def make_step(
-    workload: Workload, device: str, compiled: bool, precision: str
+    workload: Workload, device: str, compiled: bool, precision: str, together: bool = False
 ) -> Callable[[], float]:
-    step, data = step_and_data(workload, device, precision)
+    step, data = step_and_data(workload, device, precision, together)
     run = pb.jit(step) if compiled else step
     return lambda: float(run(*data))

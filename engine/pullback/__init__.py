@@ -478,7 +478,7 @@ else:
         return globals().setdefault(name, found)
 
     def __dir__():
-        return __all__
+        return [*__all__, "bfloat16"]
 
 
 # What MPI's launchers set. `distributed/joining.py` says why this cannot wait.

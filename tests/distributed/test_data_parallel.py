@@ -106,7 +106,8 @@ def test_sparse_steps_stay_lazy_whatever_rows_each_rank_has():
 @pytest.mark.slow
 def test_an_overflow_on_one_rank_skips_the_step_on_all():
     passes("""
-        w, scaled = pb.Variable(np.ones(2, "float16")), optim.LossScaling(optim.SGD(2.0**-16), 8)
+        w = pb.Variable(np.ones(2, "float16"))
+        scaled = optim.LossScaling(optim.SGD(2.0**-16), scale=8)
         sgd = distributed.DataParallel(scaled)
         sgd.apply_gradients([([np.inf if rank else 1.0, 1.0], w)])
         assert w.tolist() == [1, 1] and scaled.scale.item() == 4

@@ -295,6 +295,8 @@ class Tape(Block):
 
 
 def _require_source(name: str, leaf: Any, what: str = "a source") -> None:
+    if not isinstance(leaf, Operand) and hasattr(leaf, "trainable_variables"):
+        raise TypeError(f"{name}: {what} is a module. Pass its .trainable_variables()")
     if not isinstance(leaf, Operand):
         raise TypeError(
             f"{name}: {what} must be a tensor or a variable, not {type(leaf).__name__}. "

@@ -120,7 +120,7 @@ def operands(name: str, *args: Any) -> list[Tensor]:
     # Arrays go before lists and numbers, which may take their dtype.
     for arrays_only in (True, False):
         for i, arg in enumerate(found):
-            if type(arg) is not Tensor and (isinstance(arg, np.ndarray) or not arrays_only):
+            if type(arg) is not Tensor and (_has_dtype(arg) or not arrays_only):
                 found[i] = asarray(arg, beside=_leader(found), name=name)
     return found
 
@@ -204,6 +204,10 @@ def one_device(name: str, tensors: Sequence[Operand]) -> Device | None:
 
 def _is_placed(obj: Any) -> bool:
     return type(obj) is not WeakFloat and (isinstance(obj, Operand) or _is_on_gpu(obj))
+
+
+def _has_dtype(obj: Any) -> bool:
+    return isinstance(obj, np.ndarray) or (isinstance(obj, list | tuple) and _holds_tensors(obj))
 
 
 def _scalar_kind(obj: Any) -> str:
@@ -296,7 +300,11 @@ def _host_array(name: str, obj: Any) -> NDArray[Any]:
     if type(obj).__name__ == "MaskedArray":
         raise TypeError(f"{name}: a masked array would lose its mask; pass its .filled(value)")
     if not isinstance(obj, np.ndarray) and hasattr(obj, "__dlpack__"):
-        return np.from_dlpack(obj)
+        try:
+            return np.from_dlpack(obj)
+        except (BufferError, RuntimeError) as error:
+            kind = type(obj).__name__
+            raise TypeError(f"{name}: cannot take this {kind} through DLPack: {error}") from None
     try:
         return np.asarray(obj)
     except ValueError:

@@ -36,6 +36,8 @@ def as_dtype(dtype: Any) -> Dtype:
     except (TypeError, ValueError, KeyError):
         if "bfloat16" in (str(dtype), getattr(dtype, "__name__", None)):
             return load_bfloat16()
+    if type(dtype) is int:
+        raise DtypeError(f"{dtype} is not a dtype. A shape is one tuple, as in zeros((2, 3))")
     raise DtypeError(f"{dtype!r} is not a dtype of tensors: use {', '.join(map(str, KINDS))}")
 
 

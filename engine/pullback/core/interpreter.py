@@ -137,10 +137,19 @@ def escaped() -> Exception:
     )
 
 
+# What to write in place of each conversion that leaves the engine.
+_WRITTEN_INTO = "make an array that is written into with np.zeros(shape, like=tensor)"
+INSTEAD = {
+    "np.asarray": f"Write np.stack([a, b]) for np.array([a, b]), and {_WRITTEN_INTO}",
+    "float()": f"Write pb.log or np.log for math.log, and {_WRITTEN_INTO}",
+}
+
+
 def dropped_gradient(use: str) -> Exception:
+    instead = INSTEAD.get(use, "Use Pullback's functions")
     return DerivativeError(
-        f"{use} of a tensor that is being differentiated would drop its gradient. Use Pullback's "
-        "functions (pb.log, not math.log), or detach it on purpose with .item() or .numpy()"
+        f"{use} of a tensor that is being differentiated would drop its gradient. {instead}. "
+        "Or detach it on purpose with .item() or .numpy()"
     )
 
 

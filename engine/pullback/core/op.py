@@ -13,7 +13,7 @@ from pullback.core.interpreter import Params, top
 from pullback.core.kernel import Kernel
 from pullback.core.sample import Sample
 from pullback.core.spec import Spec
-from pullback.core.tensor import Tensor
+from pullback.core.tensor import Operand, Tensor
 from pullback.devices import Device
 from pullback.errors import DerivativeError, DtypeError, ShapeError
 
@@ -127,6 +127,12 @@ class Op:
         return f"<op {self.name}>"
 
     def _infer(self, specs: Sequence[Spec], params: Params) -> Spec | tuple[Spec, ...]:
+        for name, value in params.items():
+            if isinstance(value, Operand):
+                raise TypeError(
+                    f"{self.name}: the parameter {name} must be a plain value, but is a tensor, a "
+                    "variable or a float that jit traces. Close over a float, or make it an input"
+                )
         try:
             result = self.infer(*specs, **params)
         except (ValueError, TypeError, IndexError) as error:
@@ -201,17 +207,25 @@ class Op:
         """The gradient of each wanted input."""
         if self.backward is None:
             raise DerivativeError(
-                f"{self.name}: has no derivative. Give the op a `backward` rule or a `composition`"
+                f"{self.name}: has no derivative. Give {self.name} a `backward` or a `composition`"
             )
         if not self._trusted:  # a rule may say `dy *= 2`, which must not reach what others hold
             dy, inputs, out = _protected((dy, tuple(inputs), out))
-        if callable(self.backward):
-            results = call_rule(self.backward, dy, inputs, out, params, wanted)
-        else:
-            results = [None] * len(inputs)
-            for i, (rule, needed) in enumerate(zip(self.backward, wanted)):  # noqa: B905
-                if rule and needed:
-                    results[i] = call_rule(rule, dy, inputs, out, params, wanted)
+        try:
+            if callable(self.backward):
+                results = call_rule(self.backward, dy, inputs, out, params, wanted)
+            else:
+                results = [None] * len(inputs)
+                for i, (rule, needed) in enumerate(zip(self.backward, wanted)):  # noqa: B905
+                    if rule and needed:
+                        results[i] = call_rule(rule, dy, inputs, out, params, wanted)
+        except TypeError as error:
+            if not self._trusted:
+                error.add_note(
+                    f"in the backward rule of {self.name}, called as (dy, *inputs, **params). "
+                    "With several outputs, dy is a tuple"
+                )
+            raise
         return checked_gradients(self.name, results, inputs, dy, wanted)
 
     def _samples(self, rng: Any) -> list[Sample]:

@@ -230,7 +230,11 @@ class Tensor(Operand):
 
     __slots__ = ("_data", "_id")
 
-    def __init__(self, data: Any, spec: Spec, device: Device | None, id_: int) -> None:
+    def __init__(
+        self, data: Any, spec: Spec | None = None, device: Device | None = None, id_: int = 0
+    ) -> None:
+        if spec is None:
+            raise TypeError("Tensor: make one with pb.asarray, or pb.zeros and its like")
         # An array of the device, a NumPy scalar if there is no device, or a Tracer.
         self._data = data
         self._spec = spec

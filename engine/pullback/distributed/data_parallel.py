@@ -67,6 +67,9 @@ class DataParallel(Optimizer):
             variables = variables.named_variables().values()
         self._start_alike(distinct_variables("DataParallel", variables))
 
+    def __repr__(self) -> str:
+        return f"DataParallel({self.optimizer!r})"
+
     @property
     def lr(self) -> Any:  # type: ignore[override]
         """That of the optimizer."""
@@ -84,7 +87,7 @@ class DataParallel(Optimizer):
     def compute_gradients(
         self, loss_fn: Callable[[], Any], variables: Iterable[Variable]
     ) -> list[tuple[Tensor, Variable]]:
-        """This rank's own gradients, taken once the variables are the same on all ranks."""
+        """This rank's own gradients of `loss_fn()`, once `variables` are the same on all ranks."""
         sources = distinct_variables("compute_gradients", variables)
         self._start_alike(sources)
         return self.optimizer.compute_gradients(loss_fn, sources)
@@ -149,15 +152,15 @@ class DataParallel(Optimizer):
             self._has_stepped = True
 
     def apply_dense(self, gradient: Tensor, variable: Variable) -> None:
-        """That of the optimizer, which averages nothing."""
+        """The optimizer's step for this `gradient`, with no averaging."""
         self._innermost.apply_dense(gradient, variable)
 
     def apply_sparse(self, rows: Tensor, values: Tensor, variable: Variable) -> None:
-        """That of the optimizer, which averages nothing."""
+        """The optimizer's step for these `rows` and `values`, with no averaging."""
         self._innermost.apply_sparse(rows, values, variable)
 
     def slot(self, variable: Variable, name: str, shape: Any = None, dtype: Any = None) -> Variable:
-        """That of the optimizer."""
+        """The optimizer's slot of this `name`."""
         return self._innermost.slot(variable, name, shape, dtype)
 
     def state(self) -> dict[str, Any]:

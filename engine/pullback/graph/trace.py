@@ -10,6 +10,7 @@ from pullback.core.callers import users_line
 from pullback.core.interpreter import (
     BOTTOM,
     FOR_VARIABLE,
+    INSTEAD,
     NO_PARAMS,
     Interpreter,
     Params,
@@ -29,6 +30,10 @@ from pullback.graph.body import Body, Node, Value
 
 # What a function may change around an op that matters when the op runs later.
 _RECORDED_SETTINGS = ("kernels", "scope")
+_INSTEAD_OF_BRANCHING = (
+    "Use pb.cond or pb.where to branch and pb.while_loop to loop, or pass it as an int or a bool, "
+    "which is static"
+)
 
 
 class Trace(Interpreter):
@@ -123,8 +128,7 @@ class Trace(Interpreter):
         if inputs and not (use is FOR_VARIABLE and self.examples.keys() >= set(inputs)):
             raise NoValueError(
                 "a traced tensor has no value yet, so Python cannot convert it or branch on it, "
-                f"at {users_line()}\nUse pb.cond or pb.where to branch and pb.while_loop to loop, "
-                "or pass it as an int or a bool, which is static"
+                f"at {users_line()}\n{INSTEAD.get(use, _INSTEAD_OF_BRANCHING)}"
             )
         used = {
             v: self.below.concrete(x, use) for v, x in self.body.constants.items() if v in needed

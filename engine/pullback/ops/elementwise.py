@@ -52,7 +52,7 @@ class Elementwise(Op):
         samples: Samples = (),
         numba_cuda: Any = None,
     ) -> None:
-        self._signature = inspect.signature(formula)
+        self._signature = self.__signature__ = inspect.signature(formula)
         self._names = list(self._signature.parameters)
         self._formulas: dict[Any, Formula] = {}
         given = slopes if isinstance(slopes, Sequence) else [] if slopes is None else [slopes]

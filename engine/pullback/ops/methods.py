@@ -2,7 +2,9 @@
 
 import functools
 import importlib
+import inspect
 import sys
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -91,6 +93,31 @@ def _reshape(self: Operand, *sizes: Any) -> Tensor:
     return shape.reshape(self, _sizes(sizes))
 
 
+def _references(self: Any, key: Any, value: Any) -> None:
+    value.append(sys.getrefcount(self))
+
+
+def _references_to_a_temporary() -> int | None:
+    """As `__setitem__` counts them. None if this Python counts no more for a named object."""
+    probe, counts = type("Probe", (), {"__setitem__": _references}), list[int]()
+    named = probe()
+    probe()[0], named[0] = counts, counts
+    return counts[0] if counts[0] < counts[1] else None
+
+
+_TEMPORARY = _references_to_a_temporary()
+
+
+def _setitem(self: Operand, key: Any, value: Any) -> None:
+    if sys.getrefcount(self) == _TEMPORARY:
+        warnings.warn(
+            "this assignment changes nothing, since a slice is a value and not a view. "
+            "Write x[i, j] = v in place of x[i][j] = v",
+            stacklevel=2,
+        )
+    indexing.setitem(self, key, value)
+
+
 def _flattened(self: Operand) -> Tensor:
     """The elements in a row."""
     return shape.reshape(self, self.size)
@@ -103,6 +130,9 @@ def _flatten(self: Operand, *axes: Any, **named_axes: Any) -> Tensor:
             "flatten: takes no arguments. To keep the first axis, use x.reshape(len(x), -1)"
         )
     return _flattened(self)
+
+
+_flatten.__signature__ = inspect.signature(_flattened)  # type: ignore[attr-defined]
 
 
 def _running(scan: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -155,7 +185,7 @@ METHODS: dict[str, Any] = {
     "__eq__": _equality(logic.equal),
     "__ne__": _equality(logic.not_equal),
     "__getitem__": indexing.getitem,
-    "__setitem__": indexing.setitem,
+    "__setitem__": _setitem,
     "__array_ufunc__": lambda _, ufunc, method, *inputs, **options: _numpy_api().array_ufunc(
         ufunc, method, inputs, options
     ),

@@ -66,7 +66,7 @@ top_k_op: Op = builtin(
 def top_k(
     x: Any, k: int, /, *, axis: int = -1, mode: Literal["largest", "smallest"] = "largest"
 ) -> tuple[Tensor, Tensor]:
-    """The `k` largest or smallest along an axis, the most extreme first, and their indices.
+    """The `k` largest, or by `mode` smallest, along an axis, in order, and their indices.
 
     Equal elements keep their order, and NaN is larger than any number, as in `sort`.
 

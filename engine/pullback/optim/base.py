@@ -7,6 +7,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+from pullback import hints
 from pullback.autodiff.tape import Tape
 from pullback.core import convert, dtypes, live
 from pullback.core.interpreter import top
@@ -32,11 +33,11 @@ class _LearningRate(live.Number):
         return owner._scheduled_rate() if owner._rate is None else owner._rate._alias()
 
     def __set__(self, owner: Any, value: Any) -> None:
+        schedule = value if callable(value) and not hasattr(value, "trainable_variables") else None
         if isinstance(value, WeakFloat):  # checked on each call, when it has a value
             top().write_setting(self, owner, value)
-        elif not callable(value):
+        elif schedule is None:
             super().__set__(owner, value)
-        schedule = value if callable(value) else None
         if "_schedule" not in vars(owner) or owner._schedule is not schedule:
             owner._schedule = schedule
 
@@ -59,6 +60,11 @@ class Optimizer:
         # While a variable is stepped, the schedule's rate in its dtype and on its device.
         self._rate: Tensor | None = None
         self.lr = lr
+
+    def __repr__(self) -> str:
+        shown = {name: vars(self).get(name) for name in self._settings()}
+        shown = {"lr": None, **shown} | ({"lr": self._schedule} if self._schedule else {})
+        return f"{type(self).__name__}({', '.join(f'{k}={v!r}' for k, v in shown.items())})"
 
     @property
     def steps(self) -> Tensor:
@@ -223,6 +229,9 @@ class Optimizer:
             self._rate = before
 
 
+hints.install(Optimizer, hints.OPTIMIZER)
+
+
 def recorded(
     loss_fn: Callable[[], Any], variables: Iterable[Variable]
 ) -> tuple[Tape, Any, list[Variable]]:
@@ -240,6 +249,8 @@ def recorded(
 def distinct_variables(name: str, given: Iterable[Variable]) -> list[Variable]:
     if isinstance(given, Variable):
         return [given]
+    if hasattr(given, "trainable_variables"):
+        raise TypeError(f"{name}: takes variables, not a module. Pass its .trainable_variables()")
     found = list(given.values() if isinstance(given, Mapping) else given)
     for each in found:
         if not isinstance(each, Variable):

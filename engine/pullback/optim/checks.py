@@ -2,6 +2,7 @@
 
 import math
 import numbers
+from collections.abc import Iterator
 from typing import Any
 
 from pullback.core import dtypes
@@ -45,6 +46,11 @@ def flag(owner: object, name: str, value: Any) -> bool:
 
 def rate(owner: object, name: str, value: Any) -> Any:
     """A float, or while a function is traced, the tensor that stands for one."""
+    if isinstance(value, list | tuple | dict | Iterator) or hasattr(value, "trainable_variables"):
+        raise TypeError(
+            f"{type(owner).__name__}: {name} must be a number, not {type(value).__name__}. An "
+            "optimizer gets its variables in apply_gradients, as (gradient, variable) pairs"
+        )
     if isinstance(value, Operand) and not value.ndim:
         try:
             value = value.item()

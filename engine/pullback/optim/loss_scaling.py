@@ -69,7 +69,7 @@ class LossScaling:
     """
 
     def __init__(
-        self, optimizer: Optimizer, scale: float = 2.0**15, growth_interval: int = 2000
+        self, optimizer: Optimizer, *, scale: float = 2.0**15, growth_interval: int = 2000
     ) -> None:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"LossScaling: wraps an optimizer, not a {type(optimizer).__name__}")

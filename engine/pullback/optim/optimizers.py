@@ -193,6 +193,7 @@ class Adam(_Fused):
     def __init__(
         self,
         lr: float | Schedule = 1e-3,
+        *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 0,
@@ -215,11 +216,12 @@ class AdamW(Adam):
     def __init__(
         self,
         lr: float | Schedule = 1e-3,
+        *,
         betas: tuple[float, float] = (0.9, 0.999),
         eps: float = 1e-8,
         weight_decay: float = 1e-2,
     ) -> None:
-        super().__init__(lr, betas, eps, weight_decay)
+        super().__init__(lr, betas=betas, eps=eps, weight_decay=weight_decay)
 
 
 class RMSprop(_Fused):
@@ -236,6 +238,7 @@ class RMSprop(_Fused):
     def __init__(
         self,
         lr: float | Schedule = 1e-2,
+        *,
         alpha: float = 0.99,
         eps: float = 1e-8,
         weight_decay: float = 0,
