@@ -19,6 +19,7 @@ from pullback.graph.body import Body, Node, Value
 from pullback.graph.memory import Placement
 from pullback.graph.same_arrays import SameArrays
 from pullback.graph.simplify import VIEWS
+from pullback.ops.elementwise import Elementwise
 from pullback_kernels.runtime.arrays import overlap
 
 # A stretch keeps a recording for this many sets of addresses.
@@ -116,7 +117,11 @@ class Frame:
     def _run_alone(self, node: Node, plan: Plan) -> None:
         if plan.fill is not None:
             self.provide([value for value in node.outputs if value not in self.fixed])
-            self.launch(node, plan)
+            # A shortcut is recorded on separate arrays, and other kernels look at what they share.
+            if plan.quick and isinstance(node.op, Elementwise):
+                plan.quick(tuple(map(self.array, node.inputs + node.outputs)))
+            else:
+                self.launch(node, plan)
             return
         assert plan.run is not None
         inputs = [*map(self.array, node.inputs)]
