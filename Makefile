@@ -9,11 +9,11 @@ comma := ,
 docs_EXTRAS := docs
 demo_EXTRAS := $(GPU_EXTRA)
 test_EXTRAS := test$(if $(GPU_EXTRA),$(comma)$(GPU_EXTRA))
-dev_EXTRAS := $(test_EXTRAS),peers,pretrained,lint,nvrtc,numba-cuda
+dev_EXTRAS := $(test_EXTRAS),mpi,peers,pretrained,lint,nvrtc,numba-cuda
 # With no GPU, CuPy is still what the simulator is compared with.
-dev_PACKAGES := $(if $(GPU_EXTRA),,cupy-cuda13x)
+dev_PACKAGES := mpich $(if $(GPU_EXTRA),,cupy-cuda13x)
 
-# `ci/run` tests in the environment that also has PyTorch, NVRTC and CuPy.
+# `ci/run` tests in the environment that also has PyTorch, MPICH, NVRTC and CuPy.
 ENV ?= test
 PYTEST = .venv-$(ENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
@@ -38,6 +38,7 @@ docs: .venv-docs/installed
 bench: .venv-dev/installed
 	.venv-dev/bin/python -m pip install --quiet --editable ".[jax]"
 	for name in race kernels overhead graphs scaling traffic onnx_models; do .venv-dev/bin/python -m bench.$$name $(ARGS) || exit; done
+	PULLBACK_NUM_THREADS=1 .venv-dev/bin/mpiexec -n 2 .venv-dev/bin/python -m bench.ranks $(ARGS)
 
 clean:
 	rm -rf .venv-* build dist reports

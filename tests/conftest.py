@@ -11,6 +11,7 @@ def pytest_addoption(parser):
     parser.addoption("--device", choices=DEVICES, help="run only the tests of this device")
     parser.addoption("--full", action="store_true", help="run every combination, not a sample")
     parser.addoption("--huge", action="store_true", help="also the tests that need 20 GB")
+    parser.addoption("--strict-skips", action="store_true", help="only GPU tests may skip")
     parser.addoption("--no-memory-pool", action="store_true", help="for compute-sanitizer")
 
 
@@ -29,6 +30,24 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if _in_sample(item)]
     if not config.getoption("--huge"):
         items[:] = [item for item in items if not item.get_closest_marker("huge")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return _failed_if_it_may_not_skip((yield), collector.config)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return _failed_if_it_may_not_skip((yield), item.config)
+
+
+def _failed_if_it_may_not_skip(report, config):
+    if report.skipped and config.getoption("--strict-skips"):
+        reason = report.longrepr[2]
+        if not reason.startswith("Skipped: no GPU"):
+            report.outcome, report.longrepr = "failed", f"Only GPU tests may skip. {reason}"
+    return report
 
 
 def _in_sample(item):
