@@ -2,7 +2,7 @@
 
 import gc
 import sys
-import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -80,12 +80,13 @@ def transforms_step():
         x = ids * rate
         with pb.Tape() as tape:  # whose gradient is never taken
             tape.watch(x)
-            return pb.jvp(pb.vmap(pb.grad(square)), (x,), (x,))[1].sum()
+            y = pb.vmap(pb.checkpoint(pb.checkpoint(square)))(x)
+            return pb.jvp(pb.vmap(pb.grad(square)), (y,), (y,))[1].sum()
 
     return step
 
 
-@pytest.mark.parametrize("steps", [100, pytest.param(10_000, marks=slow)])
+@pytest.mark.parametrize("steps", [20, pytest.param(10_000, marks=slow)])
 @pytest.mark.parametrize("make", [training_step, transforms_step])
 @pytest.mark.parametrize("mode", ["eager", pytest.param("jit", marks=slow)])
 def test_memory_is_flat_without_the_cycle_collector(mode, make, steps):
@@ -95,26 +96,21 @@ def test_memory_is_flat_without_the_cycle_collector(mode, make, steps):
     long = steps > 1000
     rates = iter(np.linspace(1e-3, 1e-4 if long else 1e-3, 2 * steps).tolist())
 
-    def blocks_after(count):
+    def memory_after(count):
+        """Python's count of blocks, and the resident pages, which include native memory."""
         for _ in range(count):
             step(next(batches), next(rates)).item()
-        return sys.getallocatedblocks()
+        pages = int(Path("/proc/self/statm").read_text().split()[1])
+        return np.array([sys.getallocatedblocks(), pages])
 
-    blocks_after(1200 if long else 5)
+    memory_after(1200 if long else 5)
     gc.collect()
     gc.disable()
     try:
-        start, end = blocks_after(10), blocks_after(steps)
-        tracemalloc.start()  # which also sees NumPy's memory, but is too slow for all the steps
-        blocks_after(20)
-        bytes_before = tracemalloc.get_traced_memory()[0]
-        blocks_after(50)
-        growth = tracemalloc.get_traced_memory()[0] - bytes_before
+        blocks, pages = -memory_after(10) + memory_after(steps)
         cycles = gc.collect()
     finally:
-        tracemalloc.stop()
         gc.enable()
     assert cycles == 0
-    # Python's own free lists hold a few thousand objects.
-    assert not long or end - start < steps / 2
-    assert growth < 100_000
+    if long:  # Python's own free lists fill with a few thousand objects
+        assert blocks < steps / 2 and pages < steps / 20

@@ -10,7 +10,7 @@ from pullback.autodiff.forward import Forward
 from pullback.autodiff.reverse import as_tensors
 from pullback.autodiff.tape import Recorder, gradient_or_zeros
 from pullback.core import interpreter, settings, tree
-from pullback.core.interpreter import Rule
+from pullback.core.interpreter import BOTTOM, Interpreter, Rule
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
@@ -45,6 +45,7 @@ def checkpoint(f: Function) -> Function:
         with _paused(tapes):
             value = run(first, chosen.scope)
         inputs, specs = first.followed(), [y._spec for y in tree.leaves(value)]
+        first.below = _without_tapes(first.below)
 
         def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
             recorder, second = Recorder(), _Replay(name, first)
@@ -66,6 +67,17 @@ def checkpoint(f: Function) -> Function:
         return tree.rebuild(value, outputs)
 
     return call
+
+
+def _without_tapes(top: Interpreter) -> Interpreter:
+    """What the second run needs to know of the transforms around the first."""
+    if top is BOTTOM:
+        return top
+    if isinstance(top, Recorder):
+        return _without_tapes(top.below)
+    made = top.again()
+    made.below = _without_tapes(top.below)
+    return made
 
 
 def _snapshot(args: Any) -> Any:

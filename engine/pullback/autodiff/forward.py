@@ -56,9 +56,11 @@ class Forward(Level):
     def attach(
         self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
     ) -> list[Tensor]:
+        level = self.again()
+
         def pull(dys: Any, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-            with self.resumed():
-                return [g if g is None else self.unwrapped(g) for g in rule.pull(dys, wanted)]
+            with level.again():
+                return [g if g is None else level.unwrapped(g) for g in rule.pull(dys, wanted)]
 
         with on_top(self.below):
             primals, sources = ([self.unwrapped(x) for x in each] for each in (values, inputs))

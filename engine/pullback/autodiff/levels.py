@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Any
 
 from pullback.core.interpreter import Interpreter, Params, Tracer, as_tuple, on_top
 from pullback.core.op import Op
@@ -34,12 +33,6 @@ class Level(Interpreter):
     def unwrapped(self, x: Tensor) -> Tensor:
         wrapper = self.own(x)
         return x if wrapper is None else wrapper.inner
-
-    def resumed(self) -> Self:
-        """This level again, for a backward rule that holds its values and runs after it ended."""
-        again = copy.copy(self)
-        again._watch = None
-        return again
 
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
         wrappers = [self.own(x) for x in inputs]

@@ -79,17 +79,18 @@ class Batch(Level):
     ) -> list[Tensor]:
         mapped = [bool(self.own(x)) for x in inputs]
         batched = any(mapped) or any(map(self.own, values))
+        level = self.again()
 
         def pull(dys: Any, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-            with self.resumed():
-                dys = tree.map_leaves(self.example, dys) if batched else dys
+            with level.again():
+                dys = tree.map_leaves(level.example, dys) if batched else dys
                 gradients = rule.pull(dys, wanted)
-            if not batched and not any(map(self.own, tree.leaves(gradients))):
+            if not batched and not any(map(level.own, tree.leaves(gradients))):
                 return gradients
             # An input that all examples share gets the sum of their gradients.
             reduce = Tensor.sum if batched else Tensor.mean
             return [
-                None if g is None else self.whole(g) if has else reduce(self.whole(g), axis=0)
+                None if g is None else level.whole(g) if has else reduce(level.whole(g), axis=0)
                 for g, has in zip(gradients, mapped, strict=True)
             ]
 

@@ -6,6 +6,7 @@ along, batches it) and hands on to the one below. The bottom one, in `eager`, ru
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn, Self
@@ -65,6 +66,15 @@ class Interpreter(Block):
     def _leave(self) -> None:
         if top() is self or self in stack():
             _stack.set(self.below)
+
+    def again(self) -> Self:
+        """A copy that is on no stack, for a backward rule to keep or to enter.
+
+        The original would lead to the tape that holds the rule, and neither would be freed.
+        """
+        made = copy.copy(self)
+        made.below, made._watch = BOTTOM, None
+        return made
 
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
         """The op's output, or a tuple of several. Each is a new tensor with a new id."""

@@ -45,24 +45,24 @@ def matching(like: Any, other: Any, what: str, *, prefix: bool = False) -> list[
 
     With `prefix`, a leaf of `other` stands for a whole branch. None always does.
     """
+    return list(_matches(like, other, what, prefix))
 
-    def walk(a: Any, b: Any, path: str) -> Iterator[Any]:
-        if a is None:
-            return
-        if not isinstance(a, _BRANCHES):
-            yield b
-        elif b is None or (prefix and not isinstance(b, _BRANCHES)):
-            yield from [b] * len(leaves(a))
-        elif isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
-            for key in a:
-                yield from walk(a[key], b[key], f"{path}[{key!r}]")
-        elif not isinstance(a, dict) and isinstance(b, tuple | list) and len(a) == len(b):
-            for key, branch in enumerate(a):
-                yield from walk(branch, b[key], f"{path}[{key}]")
-        else:
-            raise ValueError(f"{what}{path} should be {_describe(a)}, but is {_describe(b)}")
 
-    return list(walk(like, other, ""))
+def _matches(a: Any, b: Any, path: str, prefix: bool) -> Iterator[Any]:
+    if a is None:
+        return
+    if not isinstance(a, _BRANCHES):
+        yield b
+    elif b is None or (prefix and not isinstance(b, _BRANCHES)):
+        yield from [b] * len(leaves(a))
+    elif isinstance(a, dict) and isinstance(b, dict) and a.keys() == b.keys():
+        for key in a:
+            yield from _matches(a[key], b[key], f"{path}[{key!r}]", prefix)
+    elif not isinstance(a, dict) and isinstance(b, tuple | list) and len(a) == len(b):
+        for key, branch in enumerate(a):
+            yield from _matches(branch, b[key], f"{path}[{key}]", prefix)
+    else:
+        raise ValueError(f"{path} should be {_describe(a)}, but is {_describe(b)}")
 
 
 def _describe(node: Any) -> str:
