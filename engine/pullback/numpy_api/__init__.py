@@ -2,37 +2,50 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from pullback.core import convert
+import pullback as pb
+from pullback.core import settings, tree
 from pullback.core.tensor import Operand
-from pullback.devices import CPU
-from pullback.errors import DeviceError
-from pullback.numpy_api.functions import FUNCTIONS
-from pullback.numpy_api.ufuncs import ufunc_method
-
-Function = Callable[..., Any]
-
-_signature = functools.cache(inspect.signature)
+from pullback.core.weak import WeakFloat
+from pullback.numpy_api import (  # noqa: F401 (they fill the table)
+    algebra,
+    arrange,
+    calculus,
+    creation,
+    selection,
+    statistics,
+)
+from pullback.numpy_api.fallback import by_numpy
+from pullback.numpy_api.table import FUNCTIONS, Function, Lacking, written
+from pullback.numpy_api.ufuncs import call_with_options, ufunc_method, ufunc_name
 
 
 def array_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     ours = ufunc_method(ufunc, method)
-    if ours and not options:
-        return ours(*inputs)
-    if method == "__call__":
-        return _call(f"np.{ufunc.__name__}", ours, ufunc, inputs, options)
-    if method == "at" and isinstance(inputs[0], Operand):
-        raise TypeError(f"np.{ufunc.__name__}.at: cannot write into a tensor; use t[i] = ...")
-    return _call(f"np.{ufunc.__name__}.{method}", ours, getattr(ufunc, method), inputs, options)
+    if ours and not options and method != "at":
+        if WeakFloat not in map(type, inputs):
+            return ours(*inputs)
+        if method == "__call__" and all(map(_is_number, inputs)):
+            return _among_numbers(ours, inputs)
+    if method != "__call__":
+        return _call(f"{ufunc_name(ufunc)}.{method}", ours, getattr(ufunc, method), inputs, options)
+    ours = ours and functools.partial(call_with_options, ours, options.get("out"))
+    return _call(ufunc_name(ufunc), ours, ufunc, inputs, options)
 
 
-def array_function(function: Function, args: Sequence[Any], options: Mapping[str, Any]) -> Any:
+def array_function(
+    function: Function, args: Sequence[Any], options: Mapping[str, Any], like: Operand | None = None
+) -> Any:
+    """`like` is the tensor that NumPy dispatched on, which need not be among the arguments."""
     name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
-    return _call(name, FUNCTIONS.get(function), function, args, options)
+    if like is None or function not in creation.TAKE_LIKE:
+        return _call(name, FUNCTIONS.get(function), function, args, options)
+    with settings.device(like._device or settings.current().device):
+        return _call(name, FUNCTIONS.get(function), function, args, options)
 
 
 def _call(
@@ -42,46 +55,62 @@ def _call(
     args: Sequence[Any],
     options: Mapping[str, Any],
 ) -> Any:
-    rest = {key: value for key, value in options.items() if key != "out"}
-    if ours is None or not _takes(ours, args, rest):
-        use = f"{name} (which Pullback lacks{' with these arguments' if ours else ''})"
-        return theirs(*_on_host(use, args), **{k: _on_host(use, v) for k, v in options.items()})
-    result, out = ours(*args, **rest), options.get("out")
-    if out is None:
-        return result
-    if not isinstance(out, tuple):
-        return _stored(name, result, out)
-    if len(out) == 1:
-        return _stored(name, result, out[0])
-    return tuple(_stored(name, *pair) for pair in zip(result, out, strict=True))
-
-
-def _takes(function: Function, args: Sequence[Any], options: Mapping[str, Any]) -> bool:
+    rest = dict(options)
+    out = rest.pop("out", ...)
+    outs = out if isinstance(out, tuple) else (out,)
     try:
-        _signature(function).bind(*args, **options)
+        if ours is None:
+            raise Lacking("")
+        if isinstance(ours, functools.partial):
+            _check_arguments(ours.func, len(ours.args) + len(args), tuple(rest))
+        else:
+            _check_arguments(ours, len(args), tuple(rest))
+        targets = [None if x is None or x is ... else written(x) for x in outs]
+        result = ours(*_widened(args), **rest)
+    except Lacking as lacking:
+        return by_numpy(name, lacking, theirs, args, options)
+    if len(targets) == 1:
+        return _stored(result, targets[0])
+    return tuple(map(_stored, result, targets))
+
+
+@functools.lru_cache(maxsize=4096)
+def _check_arguments(ours: Function, positional: int, named: tuple[str, ...]) -> None:
+    signature = inspect.signature(ours)
+    try:
+        signature.bind(*range(positional), **dict.fromkeys(named))
     except TypeError:
-        return False
-    return True
+        unknown = ", ".join(f"{key}=" for key in named if key not in signature.parameters)
+        raise Lacking(f"with {unknown or 'these arguments by position'}") from None
 
 
-def _stored(name: str, result: Any, out: Any) -> Any:
-    if out is None or out is ...:
+def _stored(result: Any, target: Operand | None) -> Any:
+    if target is None:
         return result
-    if isinstance(out, Operand):
-        out[...] = result
-    else:
-        np.copyto(out, convert.tensor(name, result)._to_host(f"{name} into a NumPy array"))
-    return out
+    target[...] = result
+    return target
 
 
-def _on_host(use: str, value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        items = [_on_host(use, item) for item in value]
-        return items if isinstance(value, list) else tuple(items)
-    if not isinstance(value, Operand):
-        return value
-    if value.device is not CPU:
-        raise DeviceError(f"{use} cannot run on {value.device}. Copy to the host with .numpy()")
-    copy = value._to_host(use)
-    copy.flags.writeable = False  # a write to the copy would be lost
-    return copy
+# Without `jit`, NumPy alone would compute on a float and arrays, in float64. So must a trace.
+
+
+def _is_number(x: Any) -> bool:
+    return isinstance(x, int | float | np.integer | np.floating | WeakFloat)
+
+
+def _among_numbers(ours: Function, numbers: Sequence[Any]) -> Any:
+    result = ours(*(x._exact if type(x) is WeakFloat else x for x in numbers))
+    return tree.map_leaves(
+        lambda y: WeakFloat(y) if y.dtype == pb.float64 else y.to_device(settings.current().device),
+        result,
+    )
+
+
+def _widened(args: Sequence[Any]) -> Sequence[Any]:
+    """With traced floats as float64 tensors, if all that they meet are arrays of integers."""
+    if WeakFloat not in map(type, args):
+        return args
+    others = [x for x in args if hasattr(x, "dtype") and not _is_number(x)]
+    if others and all(isinstance(x, np.ndarray) and x.dtype.kind in "biu" for x in others):
+        return [pb.asarray(x, pb.float64) if type(x) is WeakFloat else x for x in args]
+    return args

@@ -1,18 +1,60 @@
-"""NumPy's ufuncs and their methods, as our functions."""
+"""NumPy's ufuncs and their methods, and the ufuncs of `scipy.special` that we can follow."""
 
 import functools
 import math
-from collections.abc import Callable
+import sys
 from typing import Any
 
 import numpy as np
 
 import pullback as pb
+from pullback.core import convert
+from pullback.core.tensor import Tensor
+from pullback.numpy_api.table import Function, Lacking, cast, written
+from pullback.ops.gather import scatter_add_op
 
-Function = Callable[..., Any]
+
+def _cbrt(x: Any) -> Tensor:
+    (x,) = convert.promoted("np.cbrt", x, inexact=True)
+    return pb.copysign(abs(x) ** (1 / 3), x)
+
+
+def _fmod(x1: Any, x2: Any) -> Tensor:
+    x1, x2 = convert.promoted("np.fmod", x1, x2)
+    # Negated, both are on the side of 0 where `%` is exact and truncates.
+    return pb.where(x1 < 0, -(-x1 % abs(x2)), x1 % abs(x2))
+
+
+def _heaviside(x1: Any, x2: Any) -> Tensor:
+    x1, x2 = convert.promoted("np.heaviside", x1, x2, inexact=True)
+    return pb.where(x1 == 0, x2, (pb.sign(x1) + 1) / 2)
+
+
+def _float_power(x1: Any, x2: Any) -> Tensor:
+    wide = pb.complex128 if np.iscomplexobj(x1) or np.iscomplexobj(x2) else pb.float64
+    return pb.pow(*(cast(x, wide) if hasattr(x, "dtype") else x for x in (x1, x2)))
+
+
+def _skipping_nan(choose: Function) -> Function:
+    def chosen(x1: Any, x2: Any) -> Tensor:
+        x1, x2 = convert.promoted(choose.__name__, x1, x2)
+        return pb.where(x1 != x1, x2, pb.where(x2 != x2, x1, choose(x1, x2)))
+
+    return chosen
+
+
+def _matvec(x1: Any, x2: Any) -> Tensor:
+    x1, x2 = convert.promoted("np.matvec", x1, x2)
+    return (x1 @ x2[..., None])[..., 0]
+
+
+def _vecmat(x1: Any, x2: Any) -> Tensor:
+    x1, x2 = convert.promoted("np.vecmat", x1, x2)
+    return (pb.conj(x1)[..., None, :] @ x2)[..., 0, :]
+
 
 # NumPy has the standard's names too.
-_CALLS: dict[Any, Function] = {
+_CALLS: dict[object, Function] = {
     getattr(np, name): getattr(pb, name)
     for name in pb.__all__
     if isinstance(vars(np).get(name), np.ufunc)
@@ -20,12 +62,29 @@ _CALLS: dict[Any, Function] = {
 _CALLS |= {
     np.fabs: pb.abs,
     np.rint: pb.round,
+    np.cbrt: _cbrt,
+    np.fmod: _fmod,
+    np.fmax: _skipping_nan(pb.maximum),
+    np.fmin: _skipping_nan(pb.minimum),
+    np.heaviside: _heaviside,
+    np.float_power: _float_power,
+    np.matvec: _matvec,
+    np.vecmat: _vecmat,
     np.exp2: lambda x: pb.pow(2.0, x),
     np.divmod: lambda a, b: (pb.floor_divide(a, b), pb.remainder(a, b)),
 }
 _CALLS[np.deg2rad] = _CALLS[np.radians] = lambda x: x * (math.pi / 180)
 _CALLS[np.rad2deg] = _CALLS[np.degrees] = lambda x: x * (180 / math.pi)
-_REDUCTIONS: dict[Any, Function] = {
+# By name, since SciPy is not a dependency.
+_SPECIAL: dict[str, Function] = {
+    "erf": pb.erf,
+    "erfc": pb.erfc,
+    "ndtr": lambda x: pb.erfc(x * -math.sqrt(0.5)) / 2,
+    "expit": lambda x: pb.nn.sigmoid(x),
+    "log_expit": lambda x: pb.nn.log_sigmoid(x),
+    "logit": lambda x: pb.log(x) - pb.log1p(-x),
+}
+_REDUCTIONS: dict[object, Function] = {
     np.add: pb.sum,
     np.multiply: pb.prod,
     np.maximum: pb.max,
@@ -34,17 +93,23 @@ _REDUCTIONS: dict[Any, Function] = {
     np.logical_or: pb.any,
     np.logaddexp: pb.logsumexp,
 }
-_SCANS: dict[Any, Function] = {np.add: pb.cumulative_sum, np.multiply: pb.cumulative_prod}
+_SCANS: dict[object, Function] = {np.add: pb.cumulative_sum, np.multiply: pb.cumulative_prod}
 
 
-def cast(x: Any, dtype: Any) -> Any:
-    return x if dtype is None else pb.astype(x, dtype)
+def _is_special(ufunc: Any) -> bool:
+    return getattr(sys.modules.get("scipy.special"), ufunc.__name__, None) is ufunc
+
+
+def ufunc_name(ufunc: Any) -> str:
+    if vars(np).get(ufunc.__name__) is ufunc:
+        return f"np.{ufunc.__name__}"
+    return f"scipy.special.{ufunc.__name__}" if _is_special(ufunc) else ufunc.__name__
 
 
 @functools.cache
 def ufunc_method(ufunc: Any, method: str) -> Function | None:
     if method == "__call__":
-        return _CALLS.get(ufunc)
+        return _CALLS.get(ufunc) or (_SPECIAL.get(ufunc.__name__) if _is_special(ufunc) else None)
     if method == "reduce" and ufunc in _REDUCTIONS:
         return lambda x, axis=0, dtype=None, keepdims=False: _REDUCTIONS[ufunc](
             cast(x, dtype), axis=axis, keepdims=keepdims
@@ -53,4 +118,31 @@ def ufunc_method(ufunc: Any, method: str) -> Function | None:
         return lambda x, axis=0, dtype=None: _SCANS[ufunc](x, axis=axis, dtype=dtype)
     if method == "outer" and ufunc in _CALLS:
         return lambda a, b: _CALLS[ufunc](np.reshape(a, np.shape(a) + (1,) * np.ndim(b)), b)
+    if method == "at":
+        return lambda a, indices, b=None: _at(ufunc, a, indices, b)
     return None
+
+
+def _at(ufunc: Any, target: Any, key: Any, values: Any) -> None:
+    name, target = f"{ufunc_name(ufunc)}.at", written(target)
+    if ufunc not in (np.add, np.subtract) or not target._spec.inexact:
+        raise TypeError(
+            f"{name}: of a tensor, only np.add.at and np.subtract.at on floats exist. "
+            "Write t[i] = ..., or count with np.bincount"
+        )
+    places = pb.arange(target.size, device=target.device).reshape(target.shape)[key]
+    values = convert.asarray(values, target.dtype, beside=target, name=name)
+    sums = scatter_add_op(pb.broadcast_to(values, places.shape), places, shape=(target.size,))
+    target[...] = _CALLS[ufunc](target, sums.reshape(target.shape))
+
+
+def call_with_options(
+    ours: Function, out: Any, /, *inputs: Any, dtype: Any = None, where: Any = True
+) -> Any:
+    """A ufunc's call with keywords. `out` holds the values that stay outside `where`."""
+    if dtype is not None and np.dtype(dtype).kind not in "fc":
+        raise Lacking(f"with dtype={np.dtype(dtype)}", "Convert the result with .astype")
+    if where is not True and not (isinstance(out, tuple) and len(out) == 1):
+        raise Lacking("with where=", "Give out= a tensor, or write np.where")
+    result = ours(*(cast(x, dtype) if hasattr(x, "dtype") else x for x in inputs))
+    return result if where is True else pb.where(where, result, out[0])

@@ -1,0 +1,136 @@
+"""Products, diagonals, `np.linalg` and `np.fft`."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+import pullback as pb
+from pullback import fft, linalg
+from pullback.core import convert
+from pullback.core.tensor import Tensor
+from pullback.numpy_api.table import FUNCTIONS, Function, at_least, implements
+from pullback.ops.matmul import dot
+
+
+@implements(np.diagonal)
+def _diagonal(a: Tensor, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Tensor:
+    return linalg.diagonal(pb.moveaxis(a, (axis1, axis2), (-2, -1)), offset=offset)
+
+
+@implements(np.diag)
+def _diag(v: Tensor, k: int = 0) -> Tensor:
+    if v.ndim == 2:
+        return _diagonal(v, k)
+    if v.ndim != 1:
+        raise pb.ShapeError(f"np.diag: needs one axis or two, but the shape is {v.shape}")
+    row = pb.pad(v, (max(k, 0), max(-k, 0)))
+    return pb.where(pb.eye(row.size, k=k, dtype=pb.bool, device=v.device), row, False)
+
+
+@implements(np.outer)
+def _outer(a: Any, b: Any) -> Tensor:
+    a, b = convert.promoted("np.outer", a, b)
+    return a.reshape(a.size, 1) * b.ravel()
+
+
+@implements(np.vdot)
+def _vdot(a: Any, b: Any) -> Tensor:
+    return pb.vecdot(*(x.ravel() for x in convert.promoted("np.vdot", a, b)))
+
+
+@implements(np.kron)
+def _kron(a: Any, b: Any) -> Tensor:
+    a, b = convert.promoted("np.kron", a, b)
+    a, b = at_least(b.ndim, a), at_least(a.ndim, b)
+    blocks = pb.expand_dims(a, range(1, 2 * a.ndim, 2)) * pb.expand_dims(b, range(0, 2 * a.ndim, 2))
+    return blocks.reshape([m * n for m, n in zip(a.shape, b.shape, strict=True)])
+
+
+@implements(np.linalg.norm)
+def _norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
+    if axis is None and ord is not None and x.ndim > 1:
+        axis = tuple(range(x.ndim))
+    if ord is None or np.size(axis) == 1:
+        return linalg.vector_norm(x, axis=axis, keepdims=keepdims, ord=2 if ord is None else ord)
+    result = linalg.matrix_norm(pb.moveaxis(x, axis, (-2, -1)), ord=ord)
+    return pb.expand_dims(result, axis) if keepdims else result
+
+
+@implements(np.linalg.lstsq)
+def _lstsq(a: Any, b: Any, rcond: float | None = None) -> tuple[Tensor, ...]:
+    a, b = convert.promoted("np.linalg.lstsq", a, b, inexact=True)
+    if a.ndim != 2 or b.ndim not in (1, 2) or len(a) != len(b):
+        raise pb.ShapeError(f"np.linalg.lstsq: the shapes {a.shape} and {b.shape} are not a system")
+    rtol = pb.finfo(a.dtype).eps if rcond is not None and rcond < 0 else rcond
+    x = linalg.pinv(a, rtol=rtol) @ b
+    # NumPy also gives none for a deficient rank, but a shape must not depend on data.
+    residuals = at_least(1, pb.sum(abs(b - a @ x) ** 2, 0))[: None if len(a) > len(x) else 0]
+    return x, residuals, linalg.matrix_rank(a, rtol=rtol), linalg.svdvals(a)
+
+
+def _hermitian(name: str, a: Tensor, triangle: str) -> Tensor:
+    """NumPy reads one triangle, where `pb.linalg` averages the two."""
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise pb.ShapeError(f"np.linalg.{name}: needs square matrices, not the shape {a.shape}")
+    if triangle.upper() not in ("L", "U"):
+        raise ValueError(f'np.linalg.{name}: UPLO must be "L" or "U", not {triangle!r}')
+    lower = pb.conj(a.mT) if triangle.upper() == "U" else a
+    return pb.tril(lower) + pb.conj(pb.tril(lower, k=-1).mT)
+
+
+def _transform(ours: Function) -> Function:
+    return lambda a, n=None, axis=-1, norm=None: ours(a, n=n, axis=axis, norm=norm or "backward")
+
+
+def _transforms(ours: Function, default: Any) -> Function:
+    return lambda a, s=None, axes=default, norm=None: ours(
+        a, s=s, axes=axes, norm=norm or "backward"
+    )
+
+
+_SAME_IN_LINALG = """cross det diagonal eig eigvals inv matmul matrix_norm matrix_power
+    matrix_rank matrix_transpose outer slogdet solve svdvals tensordot trace vecdot vector_norm"""
+_TRANSFORMS = "fft ifft rfft irfft"
+
+FUNCTIONS |= {
+    np.tril: lambda m, k=0: pb.tril(m, k=k),
+    np.triu: lambda m, k=0: pb.triu(m, k=k),
+    np.trace: lambda a, offset=0, axis1=0, axis2=1, dtype=None: pb.sum(
+        _diagonal(a, offset, axis1, axis2), -1, dtype=dtype
+    ),
+    np.dot: dot,
+    np.tensordot: pb.tensordot,
+    np.inner: lambda a, b: pb.tensordot(a, b, ([-1], [-1]) if np.ndim(a) and np.ndim(b) else 0),
+    np.cross: lambda a, b, *, axis=-1: linalg.cross(a, b, axis=axis),
+    np.einsum: lambda *operands, optimize=False: pb.einsum(*operands),
+    **{getattr(np.linalg, name): getattr(linalg, name) for name in _SAME_IN_LINALG.split()},
+    np.linalg.multi_dot: lambda arrays: functools.reduce(
+        pb.matmul, convert.promoted("np.linalg.multi_dot", *arrays)
+    ),
+    np.linalg.cholesky: lambda a, *, upper=False: linalg.cholesky(
+        _hermitian("cholesky", a, "U" if upper else "L"), upper=upper
+    ),
+    np.linalg.eigh: lambda a, UPLO="L": linalg.eigh(_hermitian("eigh", a, UPLO)),
+    np.linalg.eigvalsh: lambda a, UPLO="L": linalg.eigvalsh(_hermitian("eigvalsh", a, UPLO)),
+    np.linalg.qr: lambda a, mode="reduced": (
+        linalg.qr(a)[1] if mode == "r" else linalg.qr(a, mode=mode)
+    ),
+    np.linalg.svd: lambda a, full_matrices=True, compute_uv=True: (
+        linalg.svd(a, full_matrices=full_matrices) if compute_uv else linalg.svdvals(a)
+    ),
+    np.linalg.pinv: lambda a, rcond=None, *, rtol=None: linalg.pinv(
+        a, rtol=rtol if rcond is None else rcond
+    ),
+    **{
+        getattr(np.fft, name): _transform(getattr(fft, name))
+        for name in (*_TRANSFORMS.split(), "hfft", "ihfft")
+    },
+    **{
+        getattr(np.fft, name + suffix): _transforms(getattr(fft, name + "n"), axes)
+        for name in _TRANSFORMS.split()
+        for suffix, axes in (("n", None), ("2", (-2, -1)))
+    },
+    np.fft.fftshift: lambda x, axes=None: fft.fftshift(x, axes=axes),
+    np.fft.ifftshift: lambda x, axes=None: fft.ifftshift(x, axes=axes),
+}

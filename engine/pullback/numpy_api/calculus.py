@@ -1,0 +1,233 @@
+"""Sampled functions: differences, integrals, interpolation, convolution, polynomials and phases."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import pullback as pb
+from pullback import linalg
+from pullback.core import convert
+from pullback.core.spec import as_axes, as_axis
+from pullback.core.tensor import Tensor
+from pullback.numpy_api.table import FUNCTIONS, along, at_least, implements
+
+# Up to this many taps, shifted products fuse with their neighbours and beat a convolution's kernel.
+MOST_SHIFTED_TAPS = 16
+
+
+def _lined_up(line: Tensor, axis: int, ndim: int) -> Tensor:
+    return line.reshape([-1 if i == axis else 1 for i in range(ndim)])
+
+
+@implements(np.gradient)
+def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    f, *given = convert.operands("np.gradient", f, *spacings)
+    if not f._spec.inexact:
+        f = convert.promoted("np.gradient", f, *spacings, inexact=True)[0]
+        given = convert.operands("np.gradient", f, *spacings)[1:]
+    axes = as_axes("np.gradient", axis, f.ndim)
+    if len(given) == 1 and not given[0].ndim:
+        given *= len(axes)
+    if given and len(given) != len(axes):
+        raise TypeError(f"np.gradient: {len(given)} spacings for {len(axes)} axes")
+    if edge_order not in (1, 2):
+        raise ValueError(f"np.gradient: edge_order must be 1 or 2, not {edge_order}")
+    slopes = tuple(
+        _derivative(f, each, given[i] if given else None, edge_order) for i, each in enumerate(axes)
+    )
+    return slopes[0] if len(slopes) == 1 else slopes
+
+
+def _derivative(f: Tensor, axis: int, spacing: Tensor | None, edge_order: int) -> Tensor:
+    """The slope, at each point, of the parabola through it and its nearest two neighbours."""
+    size = f.shape[axis]
+    if size <= edge_order:
+        raise pb.ShapeError(
+            f"np.gradient: axis {axis} of the shape {f.shape} needs {edge_order + 1} elements"
+        )
+    even = spacing is None or not spacing.ndim
+    if spacing is None or even:
+        gaps: Any = 1 if spacing is None else spacing.astype(f.dtype)
+    elif spacing.shape == (size,):
+        gaps = _lined_up(pb.diff(spacing).astype(f.dtype), axis, f.ndim)
+    else:
+        raise pb.ShapeError(f"np.gradient: {spacing.shape} coordinates for an axis of {size}")
+
+    def gap(start: int, stop: int) -> Any:
+        return gaps if even else gaps[along(axis, start, stop)]
+
+    def chord(start: int, stop: int) -> Tensor:
+        return (f[along(axis, start + 1, stop + 1)] - f[along(axis, start, stop)]) / gap(
+            start, stop
+        )
+
+    def edge(outer: int, inner: int) -> Tensor:
+        slope = chord(outer, outer + 1)
+        if edge_order == 1:
+            return slope
+        near, far = gap(outer, outer + 1), gap(inner, inner + 1)
+        return slope + (slope - chord(inner, inner + 1)) * (near / (near + far))
+
+    if even:
+        inside = (f[along(axis, 2, None)] - f[along(axis, None, -2)]) / (2 * gaps)
+    else:
+        before, after = gap(0, size - 2), gap(1, size - 1)
+        inside = (after * chord(0, size - 2) + before * chord(1, size - 1)) / (before + after)
+    return pb.concat([edge(0, 1), inside, edge(size - 2, size - 3)], axis=axis)
+
+
+@implements(np.ediff1d)
+def _ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:
+    parts = to_begin, pb.diff(np.ravel(ary)), to_end
+    return pb.concat([part for part in parts if part is not None], axis=None)
+
+
+@implements(np.trapezoid)
+def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
+    y, spacing = convert.promoted("np.trapezoid", y, dx if x is None else x, inexact=True)
+    axis = as_axis("np.trapezoid", axis, y.ndim)
+    if x is not None and spacing.ndim == 1:
+        spacing = _lined_up(pb.diff(spacing), axis, y.ndim)
+    elif x is not None:
+        spacing = pb.diff(spacing, axis=axis - y.ndim)
+    heights = y[along(axis, 1, None)] + y[along(axis, None, -1)]
+    return pb.sum(spacing * heights, axis - y.ndim) / 2
+
+
+@implements(np.interp)
+def _interp(
+    x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
+) -> Tensor:
+    x, xp, fp = convert.promoted("np.interp", x, xp, fp, inexact=True)
+    x, xp = x.real, xp.real
+    if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
+        raise pb.ShapeError(
+            f"np.interp: xp and fp must be equally long rows, not {xp.shape} and {fp.shape}"
+        )
+    if period is not None:
+        if convert.is_scalar(period) and not period:
+            raise ValueError("np.interp: the period is 0")
+        period, left, right = abs(period), None, None
+        order = pb.argsort(xp % period)
+        x, xp, fp = x % period, (xp % period)[order], fp[order]
+        xp, fp = pb.concat([xp[-1:] - period, xp, xp[:1] + period]), pb.pad(fp, 1, "wrap")
+    upper = pb.clip(pb.searchsorted(xp, x, side="right"), min(1, xp.size - 1), xp.size - 1)
+    lower = pb.maximum(upper - 1, 0)
+    start, base = xp[lower], fp[lower]
+    width = xp[upper] - start
+    share = pb.where(width == 0, 1, (x - start) / width)
+    # At a knot the next value has no weight, even if it is NaN.
+    y = base + pb.strong_multiply(share, fp[upper] - base)
+    y = pb.where(x < xp[0], fp[0] if left is None else left, y)
+    y = pb.where(x == xp[-1], pb.where(pb.isfinite(base), y, fp[-1]), y)
+    y = pb.where(x > xp[-1], fp[-1] if right is None else right, y)
+    return pb.where(pb.isnan(x), x, y)
+
+
+def _signals(name: str, a: Any, v: Any, mode: str) -> list[Tensor]:
+    signals = [at_least(1, x) for x in convert.promoted(name, a, v)]
+    if any(x.ndim != 1 or not x.size for x in signals):
+        shapes = " and ".join(str(x.shape) for x in signals)
+        raise pb.ShapeError(
+            f"{name}: needs two rows that are not empty, but the shapes are {shapes}"
+        )
+    if mode not in ("full", "same", "valid"):
+        raise ValueError(f'{name}: mode must be "full", "same" or "valid", not {mode!r}')
+    return signals
+
+
+def _slid(signal: Tensor, taps: Tensor, mode: str) -> Tensor:
+    """The products of `taps` with each window of the signal, which is at least as long."""
+    reach = len(taps) - 1
+    padding = {"full": (reach, reach), "same": (reach - reach // 2, reach // 2), "valid": (0, 0)}[
+        mode
+    ]
+    if len(taps) > MOST_SHIFTED_TAPS and signal.dtype.kind == "f":
+        return pb.nn.conv1d(signal[None, :, None], taps[:, None, None], padding=padding)[0, :, 0]
+    padded = pb.pad(signal, padding)
+    first, *rest = (
+        tap * padded[i : len(padded) - reach + i] for i, tap in enumerate(pb.unstack(taps))
+    )
+    return sum(rest, first)
+
+
+@implements(np.convolve)
+def _convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
+    taps, signal = sorted(_signals("np.convolve", a, v, mode), key=len)
+    return _slid(signal, taps[::-1], mode)
+
+
+@implements(np.correlate)
+def _correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
+    a, v = _signals("np.correlate", a, v, mode)
+    return _slid(a, pb.conj(v), mode) if len(a) >= len(v) else _slid(pb.conj(v), a, mode)[::-1]
+
+
+@implements(np.polyval)
+def _polyval(p: Any, x: Any) -> Tensor:
+    p, x = convert.promoted("np.polyval", p.coeffs if isinstance(p, np.poly1d) else p, x)
+    y = pb.zeros_like(x)
+    for coefficient in pb.unstack(p):
+        y = y * x + coefficient
+    return y
+
+
+@implements(np.polyder)
+def _polyder(p: Tensor, m: int = 1) -> Tensor:
+    if m < 0:
+        raise ValueError(f"np.polyder: the order must not be negative, but is {m}")
+    for _ in range(m):
+        p = p[:-1] * np.arange(len(p) - 1, 0, -1)
+    return p.copy()
+
+
+@implements(np.vander)
+def _vander(x: Tensor, N: int | None = None, increasing: bool = False) -> Tensor:
+    if x.ndim != 1:
+        raise pb.ShapeError(f"np.vander: needs one axis, but the shape is {x.shape}")
+    count, powers = len(x) if N is None else N, [pb.ones_like(x)]
+    while len(powers) < count:
+        powers.append(powers[-1] * x)
+    return pb.stack(powers if increasing else powers[::-1], axis=1)[:, :count]
+
+
+@implements(np.polyfit)
+def _polyfit(x: Any, y: Any, deg: int, *, w: Any = None) -> Tensor:
+    x, y, weights = convert.promoted("np.polyfit", x, y, 1 if w is None else w, inexact=True)
+    if deg < 0 or x.ndim != 1 or y.ndim not in (1, 2) or len(x) != len(y):
+        raise pb.ShapeError(f"np.polyfit: cannot fit degree {deg} to x {x.shape} and y {y.shape}")
+    basis = _vander(x, deg + 1) * weights[..., None]
+    # Columns of one size are far better conditioned, and the result does not depend on their scale.
+    sizes = pb.stop_gradient(linalg.vector_norm(basis, axis=0))
+    return ((linalg.pinv(basis / sizes) * weights) / sizes[:, None]) @ y
+
+
+@implements(np.sinc)
+def _sinc(x: Tensor) -> Tensor:
+    angle = x * math.pi
+    # Near 0 the quotient's derivatives cancel to nothing, and the series is exact to rounding.
+    square, series = angle * angle, 1
+    for n in range(18, 0, -2):
+        series = 1 - square / (n * (n + 1)) * series
+    return pb.where(abs(angle) < 1, series, pb.sin(angle) / angle)
+
+
+@implements(np.angle)
+def _angle(z: Tensor, deg: bool = False) -> Tensor:
+    return pb.atan2(pb.imag(z), pb.real(z)) * (180 / math.pi if deg else 1)
+
+
+@implements(np.unwrap)
+def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Tensor:
+    (p,) = convert.promoted("np.unwrap", p, inexact=True)
+    steps = pb.diff(p, axis=axis)
+    turns = pb.sign(steps) * pb.ceil(abs(steps) / period - 0.5)
+    if discont is not None:
+        turns = pb.where(abs(steps) < discont, 0, turns)
+    return p - period * pb.cumulative_sum(turns, axis=axis, include_initial=True)
+
+
+FUNCTIONS[np.diff] = lambda a, n=1, axis=-1, prepend=None, append=None: pb.diff(
+    a, n=n, axis=axis, prepend=prepend, append=append
+)

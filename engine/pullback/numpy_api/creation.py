@@ -1,0 +1,110 @@
+"""New arrays: those that take `like=`, those shaped as another, and evenly spaced ones."""
+
+from typing import Any
+
+import numpy as np
+
+import pullback as pb
+from pullback.core import convert, tree
+from pullback.core.tensor import Operand, Tensor
+from pullback.core.weak import WeakFloat
+from pullback.numpy_api.table import FUNCTIONS, Function, Lacking, at_least, cast, implements
+
+
+def _holds_tensor(obj: Any) -> bool:
+    return any(isinstance(leaf, Operand) for leaf in tree.leaves(obj))
+
+
+def _nested(parts: Any) -> Tensor:
+    return pb.stack([*map(_nested, parts)]) if isinstance(parts, list | tuple) else parts
+
+
+@implements(np.array, np.asarray, np.asanyarray, np.ascontiguousarray)
+def _array(obj: Any, dtype: Any = None, *, copy: Any = None, ndmin: int = 0) -> Tensor:
+    if _holds_tensor(obj):
+        leaves = convert.promoted("np.array", *tree.leaves(obj))
+        return at_least(ndmin, cast(_nested(tree.rebuild(obj, leaves)), dtype))
+    return pb.asarray(np.array(obj, dtype, ndmin=ndmin))
+
+
+@implements(np.full)
+def _full(
+    shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None
+) -> Tensor:
+    return pb.full(shape, _array(fill_value, dtype), device=device)
+
+
+def _filled(value: float) -> Function:
+    return lambda shape, dtype=None, order="C", *, device=None: pb.full(
+        shape, value, dtype=np.dtype(dtype), device=device
+    )
+
+
+def _made_by_numpy(theirs: Function) -> Function:
+    return lambda *args, **options: pb.asarray(theirs(*args, **options))
+
+
+@implements(np.full_like)
+def _full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Tensor:
+    dtype = a.dtype if dtype is None else dtype
+    return pb.full(a.shape if shape is None else shape, fill_value, dtype=dtype, device=a.device)
+
+
+def _filled_like(value: int) -> Function:
+    return lambda a, dtype=None, *, shape=None: _full_like(a, value, dtype, shape=shape)
+
+
+def _ends(name: str, *ends: Any) -> list[Tensor]:
+    """Among numbers alone a traced float gives float64, as it does in NumPy without `jit`."""
+    if all(type(x) is WeakFloat or convert.is_scalar(x) for x in ends):
+        return [pb.asarray(x, pb.complex128 if np.iscomplexobj(x) else pb.float64) for x in ends]
+    return convert.promoted(name, *ends, inexact=True)
+
+
+@implements(np.linspace)
+def _linspace(
+    start: Any,
+    stop: Any,
+    num: int = 50,
+    endpoint: bool = True,
+    retstep: bool = False,
+    dtype: Any = None,
+    axis: int = 0,
+) -> Any:
+    start, stop = _ends("np.linspace", start, stop)
+    values = pb.moveaxis(pb.linspace(start, stop, num, dtype=dtype, endpoint=endpoint), 0, axis)
+    if not retstep:
+        return values
+    gaps = num - endpoint
+    return values, pb.subtract(stop, start) / (gaps if gaps > 0 else np.nan)
+
+
+@implements(np.logspace)
+def _logspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: Any = 10.0
+) -> Tensor:
+    if np.ndim(base):
+        raise Lacking("with several bases", "Write base ** np.linspace(...)")
+    start, stop, base = _ends("np.logspace", start, stop, base)
+    return base ** _linspace(start, stop, num, endpoint)
+
+
+@implements(np.geomspace)
+def _geomspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True) -> Tensor:
+    start, stop = _ends("np.geomspace", start, stop)
+    return start * pb.exp(_linspace(0, pb.log(stop / start), num, endpoint))
+
+
+FUNCTIONS |= {
+    np.zeros: _filled(0),
+    np.empty: _filled(0),
+    np.ones: _filled(1),
+    np.zeros_like: _filled_like(0),
+    np.empty_like: _filled_like(0),
+    np.ones_like: _filled_like(1),
+    **{theirs: _made_by_numpy(theirs) for theirs in (np.arange, np.eye, np.identity, np.tri)},
+}
+_TAKE_LIKE = (
+    "array asarray asanyarray ascontiguousarray zeros empty ones full arange eye identity tri"
+)
+TAKE_LIKE = frozenset(getattr(np, name) for name in _TAKE_LIKE.split())

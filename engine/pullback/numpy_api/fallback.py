@@ -1,0 +1,54 @@
+"""What Pullback lacks: NumPy runs it where nothing is lost, and elsewhere the error has advice."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pullback.core import tree
+from pullback.core.tensor import Operand
+from pullback.devices import CPU
+from pullback.errors import DerivativeError, DeviceError, NoValueError
+from pullback.numpy_api.table import Function, Lacking
+
+_IN_GENERAL = "Write it in other functions, or give it a gradient with pb.custom_gradient or pb.Op"
+_INSTEAD = {
+    "np.histogram": "Write np.bincount(np.digitize(x, edges), weights), which has a gradient",
+    "np.piecewise": "Write np.select or np.where",
+    "np.partition": "Write np.sort",
+    "np.put": "Write t[indices] = values",
+    "np.place": "Write t[mask] = values",
+    "np.putmask": "Write np.where",
+    "np.real_if_close": "Write np.real",
+    "np.roots": "Write np.linalg.eigvals of the companion matrix",
+    "np.unique": "Write np.unique_values, np.unique_counts or np.unique_inverse",
+}
+
+
+def by_numpy(
+    name: str, lacking: Lacking, theirs: Function, args: Sequence[Any], options: Mapping[str, Any]
+) -> Any:
+    use = f"{name} {lacking.what}".rstrip()
+    instead = lacking.instead or _INSTEAD.get(name, _IN_GENERAL)
+
+    def on_host(value: Any) -> Any:
+        if not isinstance(value, Operand):
+            return value
+        try:
+            copy = value._to_host(use)
+        except DerivativeError:
+            raise DerivativeError(
+                f"{use}: NumPy would take a tensor that is being differentiated, and drop its "
+                f"gradient. {instead}. To detach it on purpose, use .numpy()"
+            ) from None
+        except NoValueError as error:
+            first_line = str(error).partition("\n")[0]
+            raise NoValueError(f"{use}: NumPy needs values, and {first_line}\n{instead}") from None
+        if value.device is not CPU:
+            raise DeviceError(
+                f"{use}: NumPy cannot take a tensor on {value.device}. {instead}. "
+                "To copy it to the host, use .numpy()"
+            )
+        copy.flags.writeable = False  # a write to the copy would be lost
+        return copy
+
+    args, options = tree.map_leaves(on_host, (tuple(args), dict(options)))
+    return theirs(*args, **options)

@@ -1,0 +1,153 @@
+"""Choosing, comparing, sorting and rounding elements, and writing chosen ones."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+import pullback as pb
+from pullback.core import convert, dtypes, settings
+from pullback.core.spec import as_axis
+from pullback.core.tensor import Operand, Tensor
+from pullback.numpy_api.table import FUNCTIONS, Function, Lacking, implements, written
+from pullback.ops.arithmetic import from_parts
+
+
+@implements(np.where)
+def _where(condition: Any, *choices: Any) -> Any:
+    if not choices:
+        return pb.nonzero(condition)
+    if all(type(x) in (bool, int, float, complex) for x in choices):
+        # They have no tensor to follow, and float32 would cost a float64 program half its digits.
+        with settings.changed(default_float=pb.float64):
+            return pb.where(condition, *choices)
+    return pb.where(condition, *choices)
+
+
+@implements(np.select)
+def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
+    if not 0 < len(condlist) == len(choicelist):
+        raise ValueError(f"np.select: {len(condlist)} conditions for {len(choicelist)} choices")
+    result = default
+    if all(map(convert.is_scalar, [*choicelist, default])):
+        result = np.array(default, np.result_type(*choicelist, default))
+    elif convert.is_scalar(choicelist[-1]):
+        result = convert.promoted("np.select", *choicelist, default)[-1]
+    for condition, choice in reversed([*zip(condlist, choicelist, strict=True)]):
+        result = pb.where(condition, choice, result)
+    return result
+
+
+@implements(np.choose)
+def _choose(a: Any, choices: Any) -> Tensor:
+    options = convert.promoted("np.choose", *choices)
+    which, *options = pb.broadcast_arrays(a, *options)
+    return pb.take_along_axis(pb.stack(options), which[None].astype(pb.int64), axis=0)[0]
+
+
+@implements(np.take)
+def _take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Tensor:
+    indices = convert.index("np.take", indices, a)
+    size = a.size if axis is None else a.shape[as_axis("np.take", axis, a.ndim)]
+    if mode not in ("raise", "wrap", "clip"):
+        raise ValueError(f'np.take: mode must be "raise", "wrap" or "clip", not {mode!r}')
+    if mode != "raise":
+        indices = indices % size if mode == "wrap" else pb.clip(indices, 0, size - 1)
+    return pb.take(a, indices, axis=axis)
+
+
+@implements(np.clip)
+def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
+    limits = min if a_min is None else a_min, max if a_max is None else a_max
+    if not isinstance(a, Operand):
+        a = convert.operands("np.clip", a, *(x for x in limits if x is not None))[0]
+    return pb.clip(a, *limits)
+
+
+@implements(np.round, np.around)
+def _round(a: Tensor, decimals: int = 0) -> Tensor:
+    if decimals and not a._spec.inexact:
+        raise Lacking("of integers to decimals", "Convert them to floats")
+    scale = 10.0 ** abs(decimals)
+    if decimals < 0:
+        return pb.round(a / scale) * scale
+    return pb.round(a * scale) / scale if decimals else pb.round(a)
+
+
+@implements(np.nan_to_num)
+def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Tensor:
+    if x.dtype.kind == "c":
+        parts = (_nan_to_num(p, nan=nan, posinf=posinf, neginf=neginf) for p in (x.real, x.imag))
+        return from_parts(*parts)
+    if not x._spec.inexact:
+        return x.copy()
+    largest = float(dtypes.float_limits(x.dtype).max)
+    result = pb.where(x == math.inf, largest if posinf is None else posinf, x)
+    result = pb.where(x == -math.inf, -largest if neginf is None else neginf, result)
+    return pb.where(pb.isnan(x), nan, result)
+
+
+@implements(np.isclose)
+def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
+    a, b = convert.promoted("np.isclose", a, b, inexact=True)
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & pb.isfinite(b)) | (a == b)
+    return close | (pb.isnan(a) & pb.isnan(b)) if equal_nan else close
+
+
+def _on_values(theirs: Function) -> Function:
+    """For a function whose answer has no gradient to lose, and is Python's to branch on."""
+    return lambda *args, **options: theirs(
+        *(x.numpy() if isinstance(x, Operand) else x for x in args), **options
+    )
+
+
+@implements(np.digitize)
+def _digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
+    x, bins = convert.promoted("np.digitize", x, bins)
+    side = "left" if right else "right"
+    rising = pb.searchsorted(bins, x, side=side)
+    if bins.size < 2:
+        return rising
+    falling = bins.size - pb.searchsorted(bins[::-1], x, side=side)
+    return pb.where(bins[0] > bins[-1], falling, rising)
+
+
+def _sorting(ours: Function) -> Function:
+    return lambda a, axis=-1, kind=None, *, stable=None: (
+        ours(a.ravel()) if axis is None else ours(a, axis=axis)
+    )
+
+
+@implements(np.copyto)
+def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
+    written(dst)[...] = src if where is True else pb.where(where, src, dst)
+
+
+@implements(np.fill_diagonal)
+def _fill_diagonal(a: Any, val: Any) -> None:
+    target = written(a)
+    if a.ndim < 2 or (a.ndim > 2 and len(set(a.shape)) > 1):
+        raise pb.ShapeError(f"np.fill_diagonal: needs a matrix or a cube, not the shape {a.shape}")
+    values = convert.asarray(val, a.dtype, beside=a, name="np.fill_diagonal").ravel()
+    places = np.arange(min(a.shape))
+    target[(places,) * a.ndim] = values[places % values.size]
+
+
+_SAME = "imag nonzero real unique_all unique_counts unique_inverse unique_values"
+
+FUNCTIONS |= {
+    **{getattr(np, name): getattr(pb, name) for name in _SAME.split()},
+    np.allclose: _on_values(np.allclose),
+    np.array_equal: _on_values(np.array_equal),
+    np.flatnonzero: lambda a: pb.nonzero(a.ravel())[0],
+    np.argwhere: lambda a: pb.stack(pb.nonzero(a), axis=1),
+    np.take_along_axis: lambda arr, indices, axis=-1: pb.take_along_axis(arr, indices, axis=axis),
+    np.sort: _sorting(pb.sort),
+    np.argsort: _sorting(pb.argsort),
+    np.searchsorted: lambda a, v, side="left", sorter=None: pb.searchsorted(
+        a, v, side=side, sorter=sorter
+    ),
+    np.isin: lambda element, test_elements, *, invert=False: pb.isin(
+        element, test_elements, invert=invert
+    ),
+}

@@ -1,0 +1,57 @@
+"""The table from NumPy's functions to ours, which take NumPy's names for their parameters."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from pullback.core import convert
+from pullback.core.tensor import Operand, Tensor
+
+Function = Callable[..., Any]
+AnyFunction = TypeVar("AnyFunction", bound=Function)
+
+# With `Any` for keys, mypy infers a type common to all NumPy's overloads, which takes minutes.
+FUNCTIONS: dict[object, Function] = {}
+
+
+class Lacking(Exception):
+    """Leaves a call to NumPy, which runs only where no gradient is lost."""
+
+    def __init__(self, what: str, instead: str | None = None) -> None:
+        # `what` follows the function's name in a message, and `instead` is a sentence.
+        self.what, self.instead = what, instead
+
+
+def implements(*theirs: object) -> Callable[[AnyFunction], AnyFunction]:
+    def register(ours: AnyFunction) -> AnyFunction:
+        FUNCTIONS.update(dict.fromkeys(theirs, ours))
+        return ours
+
+    return register
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    """Host data stays on the host, and so still follows the device of the tensors that it meets."""
+    if dtype is None:
+        return x
+    return x.astype(dtype) if isinstance(x, np.ndarray | np.generic) else convert.asarray(x, dtype)
+
+
+def at_least(ndim: int, x: Tensor) -> Tensor:
+    return x.reshape((1,) * (ndim - x.ndim) + x.shape)
+
+
+def along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:
+    """The key that slices one axis, counted from the front."""
+    return *(slice(None),) * axis, slice(start, stop)
+
+
+def written(target: Any) -> Operand:
+    """The argument that a function writes into, which must be able to hold a gradient."""
+    if not isinstance(target, Operand):
+        raise Lacking(
+            "into a NumPy array",
+            "Write `a = a + t` for `a += t`, or make the array with np.zeros(shape, like=t)",
+        )
+    return target
