@@ -34,6 +34,8 @@ _EXTERN_SHARED = re.compile(
     r"\bextern\s+(?P<front>(?:\w+(?:\([^;]*?\))?\s+)*?)__shared__\s+(?P<type>[^;\[]*?)"
     r"(?P<name>\w+)\s*\[\s*\](?P<rows>[^;]*);"
 )
+# As g++ and clang++ word it: a header, or a name that has the look of CUDA's own.
+_MISSING = re.compile(r"No such file|file not found|__\w+\W+was not declared|identifier \W__\w+")
 _ALIGNMENT = re.compile(r"\b(?:__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)")
 
 
@@ -110,6 +112,13 @@ def _compile(program: Program) -> ctypes.CDLL:
     try:
         listings = {f"{program.name}.cu": program.listing}
         return toolchain.load(program.name, code, _KERNEL_FLAGS, listings)
+    except CompileError as error:
+        if not _MISSING.search(str(error)):
+            raise
+        raise CompileError(
+            f"{error}\ncuda-sim has no headers, and only CUDA's common functions, which need no "
+            "#include. If a GPU has what is missing, give it a plain stand-in under #ifdef PB_SIM."
+        ) from None
     except OSError as error:  # such as a function that is declared and never defined
         raise CompileError(f"{program.name} does not load: {error}") from None
 
