@@ -177,6 +177,55 @@ def test_check_op_finds_a_bad_kernel(device, kernel, message):
         pb.check_op(cube_op(cpu=kernel, cuda=kernel, reference=lambda x: x**3), device)
 
 
+def test_check_op_can_allow_the_last_bits_to_change(device):
+    def jitters(x, y, calls=itertools.count()):  # noqa: B008
+        y[...] = x**3 * (1 + np.finfo(x.dtype).eps * (next(calls) % 2))
+
+    options = {"reference": lambda x: x**3, "samples": [np.array([0.5, 2])]}
+    with pytest.raises(AssertionError, match=r"not repeatable: .* pass repeatable=False"):
+        pb.check_op(cube_op(cpu=jitters, cuda=jitters, **options), device)
+    pb.check_op(cube_op(cpu=jitters, cuda=jitters, **options), device, repeatable=False)
+    with pytest.raises(AssertionError, match="added to what was there"):
+        pb.check_op(cube_op(cpu=accumulates, cuda=accumulates, **options), device, repeatable=False)
+
+
+@pytest.mark.parametrize("device", ["cuda-sim"], indirect=True)
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("y[i] = x[i] + w[i + 1];", r"read outside input 1: output 0 at \[3\]"),
+        ("y[i] = x[i - 1] + w[i];", r"read outside input 0: output 0 at \[0\]"),
+        ("y[i] = x[i] + w[i]; y[5] = 1;", "wrote outside output 0, at element 2 after it"),
+        ("y[i] = x[i] + w[i]; x[-1] = 1;", "wrote outside input 0, at element 1 before it"),
+        ("s[3 - i] = x[3 - i]; y[i] = s[i] + w[i];", "order of the threads"),
+        ("y[i] = s[i] + w[i];", "holds NaN until it is written"),
+        (
+            "y[i] = x[i] - w[i];",
+            r"Sample\(float32\[4\].* is -2\.0, but should be 4\.0 \(4 of 4 [\w ]*\)$",
+        ),
+    ],
+)
+def test_check_op_names_the_fault_in_cuda_source(device, body, message):
+    source = f"""extern "C" __global__ void k(T* x, const T* w, T* y) {{
+        __shared__ T s[4]; int i = threadIdx.x; {body} }}"""
+    launch, sample = pb.CudaKernel(source, "k")[1, 4], pb.Sample(np.ones(4), np.full(4, 3.0))
+    op = pb.Op("plus", lambda x, w: x, cuda=launch, reference=np.add, samples=[sample])
+    with pytest.raises(AssertionError, match=message):
+        pb.check_op(op, device)
+
+
+@pytest.mark.parametrize("device", ["cuda-sim"], indirect=True)
+@pytest.mark.parametrize(
+    ("head", "value", "advised"),
+    [("#include <cmath>", "1", True), ("", "__nope(1)", True), ("", "typo", False)],
+)
+def test_the_simulator_says_what_it_lacks(device, head, value, advised):
+    source = f'{head}\nextern "C" __global__ void k(const T* x, T* y, int n) {{ *y = {value}; }}'
+    with pytest.raises(Exception, match="k does not compile") as raised:
+        pb.Op("op", lambda x: x, cuda=pb.CudaKernel(source, "k"))([1.0])
+    assert ("#ifdef PB_SIM" in str(raised.value)) is advised
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [

@@ -20,8 +20,8 @@ def epsilon(dtype: Dtype) -> float:
     return float(dtypes.float_limits(dtype).eps)
 
 
-def first_place(mask: Array) -> tuple[int, ...]:
-    return tuple(int(i) for i in np.unravel_index(mask.argmax(), mask.shape))
+def first_place(mask: Array) -> list[int]:
+    return [int(i) for i in np.unravel_index(mask.argmax(), mask.shape)]
 
 
 def assert_close(
@@ -33,17 +33,17 @@ def assert_close(
             raise AssertionError(
                 f"{what}: output {number} has shape {got.shape}, not {wanted.shape}"
             )
-        with np.errstate(all="ignore"):
-            wrong = _differences(got, wanted.astype(got.dtype), precision)
-        if wrong.any():
+        if (wrong := differing_values(got, wanted, precision)).any():
             at = first_place(wrong)
             raise AssertionError(
-                f"{what}: output {number} at {list(at)} is {got[at]}, but should be {wanted[at]} "
+                f"{what}: output {number} at {at} is {got[*at]!s}, but should be {wanted[*at]!s} "
                 f"({wrong.sum()} of {wrong.size} elements differ)"
             )
 
 
-def _differences(got: Array, wanted: Array, precision: Dtype | None) -> Array:
+@np.errstate(all="ignore")
+def differing_values(got: Array, wanted: Array, precision: Dtype | None) -> Array:
+    wanted = wanted.astype(got.dtype)
     if not dtypes.is_inexact(got.dtype):
         return np.asarray(got != wanted)
     eps = max(epsilon(dtype) for dtype in (got.dtype, precision or got.dtype))

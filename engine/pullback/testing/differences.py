@@ -39,8 +39,6 @@ class Slopes(NamedTuple):
 class Entry(NamedTuple):
     """One derivative, with the range in which finite differences put it."""
 
-    row: int
-    column: int
     analytic: float
     numeric: float
     low: float
@@ -50,8 +48,8 @@ class Entry(NamedTuple):
 
 
 class Search:
-    def __init__(self, f: FlatFunction, delta: float | None, seed: int = 0) -> None:
-        self.f, self.rng, self.ladder = f, np.random.default_rng(seed), LADDER
+    def __init__(self, f: FlatFunction, delta: float | None) -> None:
+        self.f, self.rng, self.ladder = f, np.random.default_rng(0), LADDER
         self.steps = default_steps(f) if delta is None else np.full(f.x.size, float(delta))
         if delta is not None:
             self.ladder = [3.0, 1.0, 1 / 3]
@@ -125,7 +123,7 @@ class Search:
         windows = [table[i : i + count] for i in range(len(table) - count + 1)]
         windows = [window for window in windows if np.isfinite(window).all()]
         if not windows:
-            return Entry(row, column, analytic, np.nan, np.nan, np.nan, True, False)
+            return Entry(analytic, np.nan, np.nan, np.nan, True, False)
         # Steps too small to change the output say nothing, unless no step does.
         windows = [window for window in windows if window[:, :3].any()] or windows
         best = min(windows, key=lambda window: np.ptp(window[:, :3]) + window[1, 3])
@@ -134,7 +132,7 @@ class Search:
         wrong = max(low - analytic, analytic - high) > high - low + allowed
         gaps = best[:, 2] - best[:, 0]
         kink = not wrong and bool((abs(gaps) > 8 * allowed).all() and np.ptp(np.sign(gaps)) == 0)
-        return Entry(row, column, analytic, best[1, 1], low, high, bool(wrong), kink)
+        return Entry(analytic, best[1, 1], low, high, bool(wrong), kink)
 
 
 def default_steps(f: FlatFunction) -> Array:

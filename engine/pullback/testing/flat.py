@@ -55,15 +55,15 @@ class Packing:
 class FlatFunction:
     """Arguments and results that are not floats stay out of the vectors."""
 
-    def __init__(self, f: Callable[..., Any], args: Sequence[Any]) -> None:
+    def __init__(self, f: Callable[..., Any], args: Sequence[Any], name: str = "check_op") -> None:
         self._f, self._args = f, _with_tensors(tuple(args))
         self.inputs = _packing(self._args, "input")
         if not self.inputs.tensors:
-            raise TypeError("there is no float argument to differentiate by")
+            raise TypeError(f"{name}: there is no float argument to differentiate by")
         result = self._result(self.inputs.tensors)
         self.outputs = _packing(result if isinstance(result, tuple | list) else (result,), "output")
         if not self.outputs.tensors:
-            raise TypeError("the function gives no float to differentiate")
+            raise TypeError(f"{name}: the function gives no float to differentiate")
         self.x, self.y = (side.pack(side.tensors) for side in (self.inputs, self.outputs))
         self.epsilon = max(epsilon(x.dtype) for x in (*self.inputs.tensors, *self.outputs.tensors))
 

@@ -78,7 +78,9 @@ def check_gradients(
 def _prepared(name: str, f: Function, xs: tuple[Any, ...], delta: float | None) -> FlatFunction:
     if delta is not None and not 0 < delta < math.inf:
         raise ValueError(f"{name}: delta must be positive, not {delta}")
-    return FlatFunction(f, xs)
+    if not callable(f):
+        raise TypeError(f"{name}: takes a function first, not {type(f).__name__}")
+    return FlatFunction(f, xs, name)
 
 
 class Checker:

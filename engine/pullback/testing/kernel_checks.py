@@ -12,17 +12,15 @@ from pullback.core.dtypes import Dtype
 from pullback.core.eager import Plan, make_plan
 from pullback.core.interpreter import as_tuple
 from pullback.core.op import Op
-from pullback.core.tensor import Tensor
 from pullback.devices import CPU
 from pullback.errors import DeviceError, DtypeError, ShapeError
-from pullback.testing.compare import Array, assert_close, differing_bits, first_place
+from pullback.testing.compare import Array, assert_close
+from pullback.testing.memory_checks import check_inputs_intact, check_memory, check_repeated
 from pullback.testing.samples import Trial, trials
-
-# Bytes kept before and after each output, to see stray writes.
-GUARD = 256
+from pullback_kernels.runtime import sim
 
 
-def check_kernels(op: Op, floats: Sequence[Dtype]) -> set[str]:
+def check_kernels(op: Op, floats: Sequence[Dtype], *, repeatable: bool = True) -> set[str]:
     """Runs every sample on the default device, and tells which kinds of kernel ran."""
     ran: set[str] = set()
     for trial in trials(op, floats):
@@ -30,7 +28,7 @@ def check_kernels(op: Op, floats: Sequence[Dtype]) -> set[str]:
             _check_refusal(trial)
             continue
         try:
-            ran |= _check_each_kernel(trial)
+            ran |= _check_each_kernel(trial._replace(repeatable=repeatable))
         except (ShapeError, DtypeError) as error:
             raise AssertionError(f"{trial}: {error}") from error
     return ran
@@ -79,54 +77,37 @@ def _oracle(trial: Trial) -> list[Array]:
 def _check_plan(trial: Trial, plan: Plan, expected: list[Array]) -> None:
     what = f"{trial}: the {plan.choice}" + (" kernel" if plan.fill else "")
     if plan.fill:
-        _check_writes(what, trial, plan)
+        check_memory(what, trial, plan)
     inputs = trial.tensors()
-    outputs = trial.call(*inputs)
-    found = [y.numpy() for y in outputs]
+    found = [y.numpy() for y in trial.call(*inputs)]
     promised = [(spec.shape, spec.dtype) for spec in as_tuple(plan.outputs)]
     if (given := [(y.shape, y.dtype) for y in found]) != promised:
         raise AssertionError(f"{what} gave {given}, but the shape rule says {promised}")
-    _check_inputs_intact(what, trial, inputs)
-    assert_close(f"{what} is wrong", found, expected, trial.dtype)
-    for number, (first, second) in enumerate(zip(found, trial.results(), strict=True)):
-        if (changed := differing_bits(first, second)).any():
-            at = list(first_place(changed))
-            raise AssertionError(f"{what} is not repeatable: output {number} changed at {at}")
+    check_inputs_intact(what, trial, [x.numpy() for x in inputs])
+    try:
+        assert_close(f"{what} is wrong", found, expected, trial.dtype)
+    except AssertionError as error:
+        simulated = plan.fill and trial.device == "cuda-sim"
+        cause = _likely_cause(trial, found, expected) if simulated else ""
+        raise AssertionError(f"{error}{cause}") from None
+    check_repeated(what, trial, found, trial.results())
     scattered = trial.call(*(_strided(trial, x) for x in trial.arrays))
     found = [y.numpy() for y in scattered]
     assert_close(f"{what} is wrong on inputs that are views", found, expected, trial.dtype)
 
 
-def _check_inputs_intact(what: str, trial: Trial, inputs: Sequence[Tensor]) -> None:
-    for number, (x, original) in enumerate(zip(inputs, trial.arrays, strict=True)):
-        if (changed := differing_bits(x.numpy(), original)).any():
-            raise AssertionError(f"{what} overwrote input {number} at {list(first_place(changed))}")
-
-
-def _check_writes(what: str, trial: Trial, plan: Plan) -> None:
-    """Runs the kernel into memory filled one way, then another. No trace of either may remain."""
-    assert plan.fill is not None
-    device, runs = trial.device, []
-    for byte in 0x00, 0x7F:
-        sizes = [spec.size * spec.dtype.itemsize for spec in as_tuple(plan.outputs)]
-        blocks = [device.from_host(np.full(size + 2 * GUARD, byte, "u1")) for size in sizes]
-        outputs = [
-            block[GUARD:-GUARD].view(spec.dtype).reshape(spec.shape)
-            for block, spec in zip(blocks, as_tuple(plan.outputs), strict=True)
-        ]
-        inputs = trial.tensors()
-        plan.fill([x._data for x in inputs], outputs, trial.params)
-        _check_inputs_intact(what, trial, inputs)
-        for number, block in enumerate(map(device.to_host, blocks)):
-            if (block[:GUARD] != byte).any() or (block[-GUARD:] != byte).any():
-                raise AssertionError(f"{what} wrote outside output {number}")
-        runs.append([device.to_host(output) for output in outputs])
-    for number, (clean, dirty) in enumerate(zip(*runs, strict=True)):
-        if (changed := differing_bits(clean, dirty)).any():
-            raise AssertionError(
-                f"{what} left output {number} unwritten at {list(first_place(changed))}, added to "
-                "what was there, or is not repeatable. Outputs arrive holding anything"
-            )
+def _likely_cause(trial: Trial, found: list[Array], expected: list[Array]) -> str:
+    """What the simulator can tell about a wrong result."""
+    for order in sim.THREAD_ORDERS:
+        with sim.thread_order(order):
+            if trial._replace(repeatable=False).first_change(found, trial.results()):
+                return "\nIt depends on the order of the threads: is a barrier missing?"
+    if any(((y != y) & (z == z)).any() for y, z in zip(found, expected, strict=True)):
+        return (
+            "\nOn cuda-sim, memory holds NaN until it is written. Is shared or scratch memory "
+            "read too early, as when a barrier is missing?"
+        )
+    return ""
 
 
 def _strided(trial: Trial, array: Array) -> Any:

@@ -36,27 +36,28 @@ FLOATS = (dtypes.float32, dtypes.float64)
 MOST_SUBSETS = 63
 
 
-def check_op(op: Op, device: str | Device | None = None) -> None:
+def check_op(op: Op, device: str | Device | None = None, *, repeatable: bool = True) -> None:
     """Raises AssertionError unless the op passes, on its samples, all that built-in ops must.
 
     That is: the shape rule; each kernel against the reference, or else against the CPU's kernel;
-    no unwritten output, stray write or overwritten input; the same bits twice, and in any order
-    of simulated threads; gradients, for each subset of inputs; `vmap` against a loop; and `jit`.
-    The ops that its backward calls are checked too, on what it gives them.
+    no unwritten output, stray read or write, or overwritten input; the same bits twice; the right
+    values in any order of simulated threads; gradients, for each subset of inputs; `vmap` against
+    a loop; and `jit`. The ops that its backward calls are checked too, on what it gives them.
     Forward mode and second derivatives are checked if the op has them.
 
-    Without `device`, it checks each that is present and that the op can run on.
+    Without `device`, it checks each that is present and that the op can run on. With
+    `repeatable=False` two runs need only agree to rounding, as when floats are added by atomics.
     """
     if not isinstance(op, Op):
         raise TypeError(f"check_op: takes a pb.Op, not {op!r}. For a function, use check_gradients")
     for each in [devices.find(device)] if device else _devices_for(op):
         with settings.device(each):
             floats = [dtype for dtype in FLOATS if _runs_in(op, dtype)] or FLOATS
-            _check_kernels_in_any_order(op, floats)
+            _check_kernels_in_any_order(op, floats, repeatable)
             with settings.kernels("tuned"):
                 for trial in trials(op, floats) if op.backward is not None else ():
                     for inner in () if trial.sample.error else _ops_of_the_backward(trial):
-                        _check_kernels_in_any_order(inner, [trial.dtype])
+                        _check_kernels_in_any_order(inner, [trial.dtype], repeatable)
                 for trial in smooth_trials(op, floats):
                     if op.backward is not None or op.composition is not None:
                         check_derivatives(trial, 1, GROUPS // 4)
@@ -67,11 +68,11 @@ def check_op(op: Op, device: str | Device | None = None) -> None:
                     check_compiled(trial)
 
 
-def _check_kernels_in_any_order(op: Op, floats: Sequence[Dtype]) -> None:
+def _check_kernels_in_any_order(op: Op, floats: Sequence[Dtype], repeatable: bool) -> None:
     simulated = settings.current().device == "cuda-sim"
     for order in sim.THREAD_ORDERS if simulated else sim.THREAD_ORDERS[:1]:
         with sim.thread_order(order):
-            check_kernels(op, floats)
+            check_kernels(op, floats, repeatable=repeatable)
 
 
 def _ops_of_the_backward(trial: Trial) -> list[Op]:

@@ -13,7 +13,7 @@ from pullback.core.sample import Sample
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.devices import Device
-from pullback.testing.compare import Array
+from pullback.testing.compare import Array, differing_bits, differing_values, first_place
 
 
 class Trial(NamedTuple):
@@ -22,9 +22,12 @@ class Trial(NamedTuple):
     arrays: list[Array]
     dtype: Dtype
     device: Device
+    # Whether two runs must give the same bits, and not just agree to rounding.
+    repeatable: bool = True
 
     def __str__(self) -> str:
-        return f"{self.op.name} on {self.device} in {self.dtype}, with {self.sample}"
+        converted = Sample(*self.arrays, **self.sample.params)
+        return f"{self.op.name} on {self.device} in {self.dtype}, with {converted}"
 
     @property
     def params(self) -> dict[str, Any]:
@@ -39,6 +42,18 @@ class Trial(NamedTuple):
 
     def results(self) -> list[Array]:
         return [y.numpy() for y in self.call(*self.tensors())]
+
+    def first_change(
+        self, before: Sequence[Array], after: Sequence[Array]
+    ) -> tuple[int, list[int]] | None:
+        """The output and the place in it where two runs first differ."""
+        for number, (a, b) in enumerate(zip(before, after, strict=True)):
+            changed = (
+                differing_bits(a, b) if self.repeatable else differing_values(b, a, self.dtype)
+            )
+            if changed.any():
+                return number, first_place(changed)
+        return None
 
     def converted(self, dtype: Dtype) -> "Trial":
         with np.errstate(over="ignore"):
