@@ -7,9 +7,10 @@ import numpy as np
 
 import pullback as pb
 from pullback import linalg
-from pullback.core import convert
+from pullback.core import convert, tree
+from pullback.core.dtypes import real_part
 from pullback.core.spec import as_axes, as_axis
-from pullback.core.tensor import Tensor
+from pullback.core.tensor import Operand, Tensor
 from pullback.numpy_api.table import FUNCTIONS, along, at_least, implements
 
 # Up to this many taps, shifted products fuse with their neighbours and beat a convolution's kernel.
@@ -99,8 +100,13 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 def _interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Tensor:
-    x, xp, fp = convert.promoted("np.interp", x, xp, fp, inexact=True)
-    x, xp = x.real, xp.real
+    if not any(isinstance(t, Operand) for t in tree.leaves([x, xp, period])):
+        # Fixed points on a fixed grid, as for sensors: NumPy places them, and a trace does not.
+        x, xp = np.asarray(x, float), np.asarray(xp, float)
+        (fp,) = convert.promoted("np.interp", fp, inexact=True)
+    else:
+        x, xp, fp = convert.promoted("np.interp", x, xp, fp, inexact=True)
+        x, xp = x.real, xp.real
     if xp.ndim != 1 or xp.shape != fp.shape or not xp.size:
         raise pb.ShapeError(
             f"np.interp: xp and fp must be equally long rows, not {xp.shape} and {fp.shape}"
@@ -109,20 +115,28 @@ def _interp(
         if convert.is_scalar(period) and not period:
             raise ValueError("np.interp: the period is 0")
         period, left, right = abs(period), None, None
-        order = pb.argsort(xp % period)
-        x, xp, fp = x % period, (xp % period)[order], fp[order]
-        xp, fp = pb.concat([xp[-1:] - period, xp, xp[:1] + period]), pb.pad(fp, 1, "wrap")
-    upper = pb.clip(pb.searchsorted(xp, x, side="right"), min(1, xp.size - 1), xp.size - 1)
-    lower = pb.maximum(upper - 1, 0)
-    start, base = xp[lower], fp[lower]
-    width = xp[upper] - start
-    share = pb.where(width == 0, 1, (x - start) / width)
-    # At a knot the next value has no weight, even if it is NaN.
-    y = base + pb.strong_multiply(share, fp[upper] - base)
-    y = pb.where(x < xp[0], fp[0] if left is None else left, y)
-    y = pb.where(x == xp[-1], pb.where(pb.isfinite(base), y, fp[-1]), y)
-    y = pb.where(x > xp[-1], fp[-1] if right is None else right, y)
-    return pb.where(pb.isnan(x), x, y)
+        order = np.argsort(xp % period)
+        x, xp, fp = x % period, np.take(xp % period, order), fp[order]
+        xp, fp = np.concatenate([xp[-1:] - period, xp, xp[:1] + period]), pb.pad(fp, 1, "wrap")
+    ends, share = _bracket(x, xp)
+    share = convert.asarray(share, real_part(fp.dtype), beside=fp)
+    start, stop = pb.unstack(fp[ends])
+    # At a knot the other end has no weight, even if it is NaN.
+    y = pb.strong_multiply(1 - share, start) + pb.strong_multiply(share, stop)
+    for outside, value in (x < xp[0], left), (x > xp[-1], right):
+        y = y if value is None else pb.where(outside, value, y)
+    return pb.where(pb.isnan(share), share, y)
+
+
+def _bracket(x: Any, knots: Any) -> tuple[Any, Any]:
+    """The two knots around each x, and its share of the way between. For arrays or tensors."""
+    last = knots.size - 1
+    upper = np.clip(np.searchsorted(knots, x, side="right"), min(1, last), last)
+    ends = np.stack([np.maximum(upper - 1, 0), upper])
+    start, stop = knots[ends]
+    with np.errstate(all="ignore"):
+        share = np.where((start == stop) & (x == stop), 1, (x - start) / (stop - start))
+    return ends, np.clip(share, 0, 1)
 
 
 def _signals(name: str, a: Any, v: Any, mode: str) -> list[Tensor]:
