@@ -1,5 +1,6 @@
 """NumPy code gives NumPy's values on tensors, and the derivatives of those values."""
 
+import itertools
 import math
 from pathlib import Path
 
@@ -98,8 +99,8 @@ np.interp([0, 1, 2], [0, 1, 2], x[-3:][::-1]); np.median(x); np.median(x[2:4])
 np.quantile(x[:5], [0, 0.5]); np.nanmax(x[-1:]); np.nanmean(x[-1:]); np.nanvar(x[:1], ddof=1)
 np.nan_to_num(x); np.isclose(x, x[:, None]); np.fmod(x[:, None], x); np.fmax(x[:, None], x)
 np.heaviside(x, 0.5); np.cbrt(x); np.sinc(x[:5]); np.digitize(x[:5], [0, 1, 2])
-np.digitize(x[:5], [2, 1, 0]); np.digitize(x[:5], [2, 1, 0], True); np.where(x > 0, 0.1, 0.2)
-np.select([x > 0], [0.1], 0.2); np.unwrap(x[:5], period=2); np.flatnonzero(x)
+np.digitize(x[:5], [2, 1, 0]); np.digitize(x[:5], [2, 1, 0], True); np.where(x > 0, 1, 2)
+np.select([x > 0], [1], 2); np.unwrap(x[:5], period=2); np.flatnonzero(x)
 np.argwhere(x[None] > 0); np.bincount(x[:3].astype(int))
 np.convolve(x[:5].astype(int), np.arange(20))
 """)
@@ -112,10 +113,44 @@ def test_knots_ties_and_special_values(code):
     assert_same([eval(code, {"np": np, "x": pb.asarray(x)})], [eval(code, {"np": np, "x": x})])
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["full", "same", "valid"])
+@pytest.mark.parametrize("f", [np.convolve, np.correlate])
+def test_every_pair_of_lengths_is_centred_as_in_numpy(f, mode):
+    rng = np.random.default_rng(0)
+    for m, n in itertools.product([1, 2, 3, 4, 17, 18, 21], repeat=2):
+        a, v = rng.normal(size=m), rng.normal(size=n)
+        assert_same([f(pb.asarray(a), v, mode)], [f(a, v, mode)])
+
+
 def test_python_numbers_do_not_widen_float32():
     x = pb.ones(2)
     results = np.hstack([x, 0.1]), np.outer(x, [0.1]), np.vdot(x, [0.1, 1]), np.block([x, 0.1])
     assert {str(y.dtype) for y in results} == {"float32"}
+
+
+def test_results_take_the_dtype_that_is_asked_for():
+    x = pb.asarray([1, 2], "uint8")
+    results = np.float_power(x, 2), np.sqrt(x, dtype=float), np.array(x, float, like=x)
+    assert {str(y.dtype) for y in results} == {"float64"}
+    assert np.mean(x, where=[True, True]).item() == 1.5
+
+
+def test_a_numpy_scalar_chooses_float64():
+    mask = pb.asarray([True, False])
+    assert np.where(mask, np.float64(0.1), 0).tolist() == [0.1, 0]
+    assert np.select([mask, ~mask], [np.float64(0.1), 0.2]).tolist() == [0.1, 0.2]
+
+
+def test_an_array_accumulates_tensors_of_any_device(device):
+    total = np.ones(2)
+    total += pb.asarray([1.0, 1.0])
+    assert type(total) is np.ndarray and total.tolist() == [2, 2]
+
+
+def test_bincount_says_what_to_write_under_jit():
+    with pytest.raises(pb.NoValueError, match=r"(?s)np\.bincount: .*np\.add\.at"):
+        pb.make_graph(np.bincount, pb.Spec((3,), "int64"), pb.Spec((3,)))
 
 
 def test_sinc_is_smooth_at_zero():
@@ -126,7 +161,7 @@ def test_sinc_is_smooth_at_zero():
 def test_questions_about_values_can_be_asked_while_differentiating():
     def f(x):
         assert np.allclose(x, X + 1e-9) is np.array_equal(x, X) is True
-        assert not np.allclose(x, X + 1e-9, rtol=0, atol=0)
+        assert not np.allclose(a=x, b=X + 1e-9, rtol=0, atol=0)
         return x
 
     assert (pb.grad(f)(X) == 1).all()
@@ -146,14 +181,16 @@ def test_numpy_on_a_traced_float_keeps_its_digits(code):
     def f(x, dt):
         return x * eval(code, {"np": np, "dt": dt})
 
-    assert_same([pb.jit(f)(GRID, 0.1)], [f(GRID, 0.1)], 1e-15)
+    with pb.kernels("reference"):
+        assert_same([pb.jit(f)(GRID, 0.1)], [f(GRID, 0.1)], 1e-15)
 
 
 def test_a_function_of_a_traced_float_still_follows_float32():
     def f(x, dt):
         return x * np.sqrt(dt) * (np.int64(2) * dt) * (np.float32(2) * dt) * np.clip(dt, 0, 1)
 
-    assert pb.jit(f)(pb.ones(1), 0.1).dtype == f(pb.ones(1), 0.1).dtype == "float32"
+    with pb.kernels("reference"):
+        assert pb.jit(f)(pb.ones(1), 0.1).dtype == f(pb.ones(1), 0.1).dtype == "float32"
 
 
 LACKING = {

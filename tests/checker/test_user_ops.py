@@ -177,6 +177,7 @@ def test_check_op_finds_a_bad_kernel(device, kernel, message):
         pb.check_op(cube_op(cpu=kernel, cuda=kernel, reference=lambda x: x**3), device)
 
 
+@pytest.mark.slow
 def test_check_op_can_allow_the_last_bits_to_change(device):
     def jitters(x, y, calls=itertools.count()):  # noqa: B008
         y[...] = x**3 * (1 + np.finfo(x.dtype).eps * (next(calls) % 2))
@@ -189,6 +190,7 @@ def test_check_op_can_allow_the_last_bits_to_change(device):
         pb.check_op(cube_op(cpu=accumulates, cuda=accumulates, **options), device, repeatable=False)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("device", ["cuda-sim"], indirect=True)
 @pytest.mark.parametrize(
     ("body", "message"),

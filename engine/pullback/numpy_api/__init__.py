@@ -19,8 +19,8 @@ from pullback.numpy_api import (  # noqa: F401 (they fill the table)
     selection,
     statistics,
 )
-from pullback.numpy_api.fallback import by_numpy
-from pullback.numpy_api.table import FUNCTIONS, Function, Lacking, written
+from pullback.numpy_api.fallback import by_numpy, for_numpy
+from pullback.numpy_api.table import FUNCTIONS, HOLD_A_TENSOR, Function, Lacking
 from pullback.numpy_api.ufuncs import call_with_options, ufunc_method, ufunc_name
 
 
@@ -65,13 +65,12 @@ def _call(
             _check_arguments(ours.func, len(ours.args) + len(args), tuple(rest))
         else:
             _check_arguments(ours, len(args), tuple(rest))
-        targets = [None if x is None or x is ... else written(x) for x in outs]
         result = ours(*_widened(args), **rest)
     except Lacking as lacking:
         return by_numpy(name, lacking, theirs, args, options)
-    if len(targets) == 1:
-        return _stored(result, targets[0])
-    return tuple(map(_stored, result, targets))
+    if len(outs) == 1:
+        return _stored(name, result, outs[0])
+    return tuple(_stored(name, *pair) for pair in zip(result, outs, strict=True))
 
 
 @functools.lru_cache(maxsize=4096)
@@ -84,11 +83,14 @@ def _check_arguments(ours: Function, positional: int, named: tuple[str, ...]) ->
         raise Lacking(f"with {unknown or 'these arguments by position'}") from None
 
 
-def _stored(result: Any, target: Operand | None) -> Any:
-    if target is None:
+def _stored(name: str, result: Any, out: Any) -> Any:
+    if out is None or out is ...:
         return result
-    target[...] = result
-    return target
+    if isinstance(out, Operand):
+        out[...] = result
+    else:
+        np.copyto(out, for_numpy(f"{name} into a NumPy array", HOLD_A_TENSOR, pb.asarray(result)))
+    return out
 
 
 # Without `jit`, NumPy alone would compute on a float and arrays, in float64. So must a trace.

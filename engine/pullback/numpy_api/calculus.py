@@ -221,7 +221,7 @@ def _polyfit(x: Any, y: Any, deg: int, *, w: Any = None) -> Tensor:
 def _sinc(x: Tensor) -> Tensor:
     angle = x * math.pi
     # Near 0 the quotient's derivatives cancel to nothing, and the series is exact to rounding.
-    square, series = angle * angle, 1
+    square, series = angle * angle, pb.ones_like(angle)
     for n in range(18, 0, -2):
         series = 1 - square / (n * (n + 1)) * series
     return pb.where(abs(angle) < 1, series, pb.sin(angle) / angle)

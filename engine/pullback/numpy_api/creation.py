@@ -102,7 +102,10 @@ FUNCTIONS |= {
     np.zeros_like: _filled_like(0),
     np.empty_like: _filled_like(0),
     np.ones_like: _filled_like(1),
-    **{theirs: _made_by_numpy(theirs) for theirs in (np.arange, np.eye, np.identity, np.tri)},
+    np.arange: _made_by_numpy(np.arange),
+    np.eye: _made_by_numpy(np.eye),
+    np.identity: _made_by_numpy(np.identity),
+    np.tri: _made_by_numpy(np.tri),
 }
 _TAKE_LIKE = (
     "array asarray asanyarray ascontiguousarray zeros empty ones full arange eye identity tri"

@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from numpy.typing import NDArray
+
 from pullback.core import tree
 from pullback.core.tensor import Operand
 from pullback.devices import CPU
@@ -29,26 +31,31 @@ def by_numpy(
     use = f"{name} {lacking.what}".rstrip()
     instead = lacking.instead or _INSTEAD.get(name, _IN_GENERAL)
 
-    def on_host(value: Any) -> Any:
+    def copied(value: Any) -> Any:
         if not isinstance(value, Operand):
             return value
-        try:
-            copy = value._to_host(use)
-        except DerivativeError:
-            raise DerivativeError(
-                f"{use}: NumPy would take a tensor that is being differentiated, and drop its "
-                f"gradient. {instead}. To detach it on purpose, use .numpy()"
-            ) from None
-        except NoValueError as error:
-            first_line = str(error).partition("\n")[0]
-            raise NoValueError(f"{use}: NumPy needs values, and {first_line}\n{instead}") from None
         if value.device is not CPU:
             raise DeviceError(
                 f"{use}: NumPy cannot take a tensor on {value.device}. {instead}. "
                 "To copy it to the host, use .numpy()"
             )
+        copy = for_numpy(use, instead, value)
         copy.flags.writeable = False  # a write to the copy would be lost
         return copy
 
-    args, options = tree.map_leaves(on_host, (tuple(args), dict(options)))
+    args, options = tree.map_leaves(copied, (tuple(args), dict(options)))
     return theirs(*args, **options)
+
+
+def for_numpy(use: str, instead: str, value: Operand) -> NDArray[Any]:
+    """A copy on the host, or an error that says what to write `instead`."""
+    try:
+        return value._to_host(use)
+    except DerivativeError:
+        raise DerivativeError(
+            f"{use}: NumPy would take a tensor that is being differentiated, and drop its "
+            f"gradient. {instead}. To detach it on purpose, use .numpy()"
+        ) from None
+    except NoValueError as error:
+        first_line = str(error).partition("\n")[0]
+        raise NoValueError(f"{use}: NumPy needs values, and {first_line}\n{instead}") from None

@@ -6,34 +6,25 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback.core import convert, dtypes, settings
+from pullback.core import convert, dtypes, tree
 from pullback.core.spec import as_axis
 from pullback.core.tensor import Operand, Tensor
 from pullback.numpy_api.table import FUNCTIONS, Function, Lacking, implements, written
 from pullback.ops.arithmetic import from_parts
 
 
-@implements(np.where)
-def _where(condition: Any, *choices: Any) -> Any:
-    if not choices:
-        return pb.nonzero(condition)
-    if all(type(x) in (bool, int, float, complex) for x in choices):
-        # They have no tensor to follow, and float32 would cost a float64 program half its digits.
-        with settings.changed(default_float=pb.float64):
-            return pb.where(condition, *choices)
-    return pb.where(condition, *choices)
-
-
 @implements(np.select)
 def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Tensor:
     if not 0 < len(condlist) == len(choicelist):
         raise ValueError(f"np.select: {len(condlist)} conditions for {len(choicelist)} choices")
-    result = default
-    if all(map(convert.is_scalar, [*choicelist, default])):
-        result = np.array(default, np.result_type(*choicelist, default))
-    elif convert.is_scalar(choicelist[-1]):
-        result = convert.promoted("np.select", *choicelist, default)[-1]
-    for condition, choice in reversed([*zip(condlist, choicelist, strict=True)]):
+    choices = [*choicelist, default]
+    if all(map(convert.is_scalar, choices)):
+        dtype = convert.common_dtype("np.select", choices)
+        choices = [np.array(choice, dtype) for choice in choices]
+    elif any(isinstance(choice, Operand) for choice in choices):
+        choices = convert.promoted("np.select", *choices)
+    result = choices.pop()
+    for condition, choice in reversed([*zip(condlist, choices, strict=True)]):
         result = pb.where(condition, choice, result)
     return result
 
@@ -96,9 +87,14 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 
 def _on_values(theirs: Function) -> Function:
     """For a function whose answer has no gradient to lose, and is Python's to branch on."""
-    return lambda *args, **options: theirs(
-        *(x.numpy() if isinstance(x, Operand) else x for x in args), **options
-    )
+
+    def answer(*args: Any, **options: Any) -> Any:
+        args, options = tree.map_leaves(
+            lambda x: x.numpy() if isinstance(x, Operand) else x, (args, options)
+        )
+        return theirs(*args, **options)
+
+    return answer
 
 
 @implements(np.digitize)
@@ -137,6 +133,7 @@ _SAME = "imag nonzero real unique_all unique_counts unique_inverse unique_values
 
 FUNCTIONS |= {
     **{getattr(np, name): getattr(pb, name) for name in _SAME.split()},
+    np.where: lambda condition, *xs: pb.where(condition, *xs) if xs else pb.nonzero(condition),
     np.allclose: _on_values(np.allclose),
     np.array_equal: _on_values(np.array_equal),
     np.flatnonzero: lambda a: pb.nonzero(a.ravel())[0],

@@ -9,6 +9,7 @@ import pullback as pb
 from pullback.core import convert
 from pullback.core.spec import as_axes
 from pullback.core.tensor import Operand, Tensor
+from pullback.numpy_api.fallback import for_numpy
 from pullback.numpy_api.table import FUNCTIONS, Function, Lacking, at_least, cast, implements
 from pullback.ops.gather import scatter_add_op
 
@@ -45,7 +46,7 @@ def _extreme(ours: Function, join: Function) -> Function:
         if not a.size:
             return pb.full_like(pb.sum(a, axis, keepdims=keepdims), initial, dtype=a.dtype)
         found = ours(a if where is True else pb.where(where, a, initial), axis, keepdims=keepdims)
-        return join(found, initial)
+        return join(found, initial).astype(found.dtype)
 
     return extreme
 
@@ -56,7 +57,7 @@ def _mean(
 ) -> Tensor:
     if where is True:
         return pb.mean(cast(a, dtype), axis, keepdims=keepdims)
-    kept = pb.where(where, cast(a, dtype), False)
+    (kept,) = convert.promoted("np.mean", pb.where(where, cast(a, dtype), False), inexact=True)
     return pb.sum(kept, axis, keepdims=keepdims) / _count(where, kept, axis, keepdims)
 
 
@@ -184,14 +185,8 @@ def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Tensor:
 
 @implements(np.bincount)
 def _bincount(x: Any, /, weights: Any = None, minlength: int = 0) -> Tensor:
-    try:
-        on_host = x.numpy() if isinstance(x, Operand) else x
-    except pb.NoValueError as error:
-        first_line = str(error).partition("\n")[0]
-        raise pb.NoValueError(
-            f"np.bincount: its length depends on the data, and {first_line}\n"
-            "Write np.add.at(total, x, weights), with total = np.zeros(length, like=weights)"
-        ) from None
+    instead = "For a fixed length, write np.add.at(total, x, weights) on np.zeros(length, like=x)"
+    on_host = for_numpy("np.bincount", instead, x) if isinstance(x, Operand) else x
     counts = np.bincount(on_host, minlength=minlength)
     if weights is None:
         return pb.asarray(counts, device=x.device)

@@ -7,12 +7,15 @@ import numpy as np
 
 from pullback.core import convert
 from pullback.core.tensor import Operand, Tensor
+from pullback.core.variable import Variable
 
 Function = Callable[..., Any]
 AnyFunction = TypeVar("AnyFunction", bound=Function)
 
 # With `Any` for keys, mypy infers a type common to all NumPy's overloads, which takes minutes.
 FUNCTIONS: dict[object, Function] = {}
+
+HOLD_A_TENSOR = "Write `a = a + t` for `a += t`, or make the array with np.zeros(shape, like=t)"
 
 
 class Lacking(Exception):
@@ -35,7 +38,9 @@ def cast(x: Any, dtype: Any) -> Any:
     """Host data stays on the host, and so still follows the device of the tensors that it meets."""
     if dtype is None:
         return x
-    return x.astype(dtype) if isinstance(x, np.ndarray | np.generic) else convert.asarray(x, dtype)
+    if isinstance(x, Tensor | Variable | np.ndarray | np.generic):
+        return x.astype(dtype)
+    return convert.asarray(x, dtype)
 
 
 def at_least(ndim: int, x: Tensor) -> Tensor:
@@ -50,8 +55,5 @@ def along(axis: int, start: int | None, stop: int | None) -> tuple[slice, ...]:
 def written(target: Any) -> Operand:
     """The argument that a function writes into, which must be able to hold a gradient."""
     if not isinstance(target, Operand):
-        raise Lacking(
-            "into a NumPy array",
-            "Write `a = a + t` for `a += t`, or make the array with np.zeros(shape, like=t)",
-        )
+        raise Lacking("into a NumPy array", HOLD_A_TENSOR)
     return target

@@ -101,9 +101,10 @@ def _is_special(ufunc: Any) -> bool:
 
 
 def ufunc_name(ufunc: Any) -> str:
-    if vars(np).get(ufunc.__name__) is ufunc:
-        return f"np.{ufunc.__name__}"
-    return f"scipy.special.{ufunc.__name__}" if _is_special(ufunc) else ufunc.__name__
+    name = ufunc.__name__
+    if _is_special(ufunc):
+        return f"scipy.special.{name}"
+    return f"np.{name}" if vars(np).get(name) is ufunc else name
 
 
 @functools.cache
