@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import NamedTuple
 
 import pullback as pb
@@ -125,6 +126,20 @@ def kernels_in(value: object) -> Iterator[CudaKernel]:
             yield from kernels_in(item)
 
 
+def overlooked(kernels: Iterable[CudaKernel]) -> list[str]:
+    """The files of CUDA C++ that none of `kernels` comes from."""
+    codes = {kernel.program(DTYPES[0] if kernel.generic else None).code for kernel in kernels}
+    return [
+        f"{path} is not checked: make its CudaKernel a name at the top of a cuda*.py in a package"
+        for path in sorted(Path(pullback_kernels.__path__[0]).rglob("*.cu"))
+        if not any(_longest_line(path) in code for code in codes)
+    ]
+
+
+def _longest_line(path: Path) -> str:
+    return max(path.read_text("utf-8").splitlines(), key=len)
+
+
 def check(kernels: Iterable[CudaKernel]) -> list[str]:
     """What is wrong with `kernels`, on any architecture and for any dtype."""
     labels: dict[Job, set[str]] = {}
@@ -174,7 +189,7 @@ def compile_with_nvrtc(code: str, architecture: str) -> tuple[bool, str]:
 def main() -> int:
     kernels = [*module_kernels(), *convolution_kernels(), *generated_kernels()]
     kernels += attention_on_tensor_cores.every_kernel()
-    problems = check(kernels) if kernels else ["no kernels were found"]
+    problems = [*overlooked(kernels), *check(kernels)]
     for problem in problems:
         print(problem, file=sys.stderr)
     print(f"{len(kernels)} kernels for {' and '.join(ARCHITECTURES)}: {len(problems)} problems")

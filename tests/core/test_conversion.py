@@ -140,3 +140,15 @@ def test_a_missing_gpu_is_never_replaced():
 def test_shape_errors_name_the_op_and_the_values(call, message):
     with pytest.raises(pb.ShapeError, match=message):
         call()
+
+
+@pytest.mark.parametrize("given", ["float32", "int64", "bool"])
+def test_a_tensor_converts_to_float64(given):
+    one = pb.ones((), given)
+    assert pb.asarray(one, "float64").dtype == pb.full(2, one, dtype="float64").dtype == "float64"
+
+
+def test_numpy_makes_an_array_on_the_device_of_like(device):
+    like = pb.ones(1)
+    with pb.device("cpu"):
+        assert np.zeros(3, like=like).device == device

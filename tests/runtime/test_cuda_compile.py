@@ -53,6 +53,13 @@ def test_an_error_fails_with_the_authors_line(check):
     assert len(problems) == 4 and all("sums.cu(5): error" in problem for problem in problems)
 
 
+def test_a_file_that_no_kernel_comes_from_is_reported():
+    kernels = list(script.module_kernels())
+    others = [kernel for kernel in kernels if not kernel.name.startswith("lstm")]
+    missed = set(script.overlooked(others)) - set(script.overlooked(kernels))
+    assert ["lstm/cuda.cu is not checked" in problem for problem in missed] == [True]
+
+
 def test_finds_kernels_at_module_level_and_in_containers():
     kernel = CudaKernel(SUMS, "sums")
     assert list(script.kernels_in({"a": kernel, "b": {1: (2, [kernel])}})) == [kernel, kernel]

@@ -57,7 +57,8 @@ def asarray(
         home = target or (None if beside is None else beside._device)
         like = beside.dtype if beside is not None and beside._spec.inexact else None
         return _from_host(name, obj, wanted, home or settings.current().device, like, copy)
-    if wanted in (None, tensor.dtype) and target in (None, tensor.device):
+    # NumPy holds float64 equal to None.
+    if (wanted is None or wanted == tensor.dtype) and target in (None, tensor.device):
         return tensor
     if copy is False:
         raise ValueError(f"{name}: another dtype or device needs a copy, but copy is False")

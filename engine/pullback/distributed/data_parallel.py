@@ -17,7 +17,8 @@ from pullback.distributed.averaging import (
 )
 from pullback.distributed.collectives import of_rank_0
 from pullback.distributed.job import Job
-from pullback.graph.interludes import is_traced, with_values
+from pullback.graph.interludes import with_values
+from pullback.graph.trace import is_traced
 from pullback.nn.module import Module
 from pullback.optim import LossScaling, Optimizer
 from pullback.optim.base import by_variable, distinct_variables

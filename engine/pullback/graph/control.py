@@ -11,14 +11,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from pullback.autodiff.reverse import is_list_of_numbers
-from pullback.core import convert, dtypes, interpreter, tree
+from pullback.core import convert, dtypes, tree
 from pullback.core.interpreter import top
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
 from pullback.errors import DeviceError, DtypeError, NoValueError, ShapeError
 from pullback.graph import control_ops
 from pullback.graph.stage import assigned, stage
-from pullback.graph.trace import Trace
+from pullback.graph.trace import is_traced
 from pullback.ops.shape import stack
 
 Function = Callable[..., Any]
@@ -62,7 +62,7 @@ def while_loop(test: Function, body: Function, state: Any, *, max_steps: int | N
     def step(now: Any) -> Any:
         return _carried("while_loop: the body gives", body(_own("while_loop", now)), now)
 
-    while steps != max_steps and not _tracing() and (going := _known(flag(state))) is not None:
+    while steps != max_steps and not is_traced() and (going := _known(flag(state))) is not None:
         if not going:
             return state
         state, steps = step(state), steps + 1
@@ -110,7 +110,7 @@ def scan(
             raise TypeError("scan: the function must return a pair, (carry, y)")
         return _carried("scan: the function carries on", result[0], now), _own("scan", result[1])
 
-    if length and not _tracing():
+    if length and not is_traced():
         ys: list[Any] = [None] * length
         for t in reversed(range(length)) if reverse else range(length):
             carry, ys[t] = step(carry, tree.map_leaves(functools.partial(_row, t), xs))
@@ -189,10 +189,6 @@ def _row(t: int, x: Tensor) -> Tensor:
     return x[t]
 
 
-def _tracing() -> bool:
-    return any(isinstance(each, Trace) for each in interpreter.stack())
-
-
 def _flag(name: str, pred: Any) -> Tensor:
     tensor = convert.asarray(pred, name=name)
     if tensor.size != 1:
@@ -203,7 +199,7 @@ def _flag(name: str, pred: Any) -> Tensor:
 
 
 def _known(flag: Tensor) -> bool | None:
-    if _tracing():
+    if is_traced():
         return None
     try:
         return bool(flag)

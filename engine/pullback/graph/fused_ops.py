@@ -64,11 +64,15 @@ class ChainAndSum(Op):
             generator = importlib.import_module(f"pullback_kernels.elementwise.{kind}_sum")
             generator.run(formula, end.inputs[0].spec.shape, end.params["axes"], *arrays)
 
-        cpu, cuda = (
-            Kernel(functools.partial(launch, kind), strided=True) for kind in ("cpu", "cuda")
-        )
-        cpu._replayable = cuda._replayable = True
-        super().__init__(name, lambda *_: specs, cpu=cpu, cuda=cuda, composition=apart)
+        super().__init__(name, lambda *_: specs, composition=apart, **generated(launch))
+
+
+def generated(launch: Callable[..., None]) -> dict[str, Any]:
+    """The `cpu` and `cuda` arguments of an op, from `launch(kind of device, *arrays)`."""
+    kernels = {k: Kernel(functools.partial(launch, k), strided=True) for k in ("cpu", "cuda")}
+    for kernel in kernels.values():
+        kernel._replayable = True
+    return kernels
 
 
 def can_start_a_chain(node: Node) -> bool:

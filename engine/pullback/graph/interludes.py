@@ -16,7 +16,7 @@ from pullback.core.weak import WeakFloat
 from pullback.errors import NoValueError
 from pullback.graph.body import Value
 from pullback.graph.stage import Effects, Stage, Staged
-from pullback.graph.trace import Trace
+from pullback.graph.trace import is_traced
 
 
 class Interlude(NamedTuple):
@@ -24,11 +24,6 @@ class Interlude(NamedTuple):
 
     function: Callable[..., None]
     takes: int
-
-
-def is_traced() -> bool:
-    """Whether ops are being written down for later."""
-    return any(isinstance(each, Trace) for each in stack())
 
 
 def with_values(name: str, function: Callable[..., None], *tensors: Tensor) -> None:

@@ -36,6 +36,11 @@ _INSTEAD_OF_BRANCHING = (
 )
 
 
+def is_traced() -> bool:
+    """Whether ops are being written down for later."""
+    return any(isinstance(each, Trace) for each in stack())
+
+
 class Trace(Interpreter):
     """Nothing reaches the interpreters below. A tensor from outside becomes a constant."""
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import itertools
 from collections import Counter, defaultdict
@@ -10,10 +9,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from pullback.core.interpreter import NO_PARAMS, as_tuple, top
-from pullback.core.kernel import Kernel
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor
 from pullback.graph.body import Body, Node
+from pullback.graph.fused_ops import generated
 from pullback.graph.fusion import has_generated_kernel
 from pullback.ops.elementwise import Elementwise
 
@@ -76,9 +75,5 @@ class Together(Op):
             ]
             importlib.import_module(f"pullback_kernels.elementwise.{kind}_sets").run(formula, sets)
 
-        cpu, cuda = (
-            Kernel(functools.partial(launch, kind), strided=True) for kind in ("cpu", "cuda")
-        )
-        cpu._replayable = cuda._replayable = True
         name = f"{op.name} ×{len(members)}"
-        super().__init__(name, lambda *_: specs, cpu=cpu, cuda=cuda, composition=apart)
+        super().__init__(name, lambda *_: specs, composition=apart, **generated(launch))

@@ -189,8 +189,8 @@ METHODS: dict[str, Any] = {
     "__array_ufunc__": lambda _, ufunc, method, *inputs, **options: _numpy_api().array_ufunc(
         ufunc, method, inputs, options
     ),
-    "__array_function__": lambda _, function, types, args, options: _numpy_api().array_function(
-        function, args, options
+    "__array_function__": lambda self, function, types, args, options: _numpy_api().array_function(
+        function, args, options, self
     ),
     "astype": arithmetic.astype,
     "to_device": creation.to_device,
