@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
+from pullback.autodiff.forward import Forward
 from pullback.autodiff.reverse import stop_gradient
+from pullback.autodiff.tape import Recorder
 from pullback.core import convert, dtypes
 from pullback.core.dtypes import Dtype
-from pullback.core.interpreter import stack, top
+from pullback.core.interpreter import top
+from pullback.core.op import Op
 from pullback.core.spec import as_axis
 from pullback.core.tensor import Tensor
 from pullback.errors import DerivativeError, DtypeError, ShapeError
-from pullback.graph.trace import Trace
 from pullback.ops.arithmetic import astype, where
 from pullback.ops.logic import isnan
 from pullback.ops.rounding import clip, trunc
@@ -76,22 +78,36 @@ def checked(name: str, what: str, given: Any) -> Quantization:
     return given
 
 
+def _unless_differentiated(x: Tensor) -> Tensor:
+    # These two expand an op only if they follow its input.
+    if isinstance(top(), Recorder | Forward):
+        raise DerivativeError(
+            "quantize: x is being differentiated, but no gradient passes through integers. "
+            "Use fake_quantize to train, or stop_gradient(x) if none is wanted"
+        )
+    return x
+
+
+# An op, so that a graph holds the check until it is differentiated. Compiling expands it away.
+_constant_op: Op = Op(
+    "quantize_input",
+    lambda x: x,
+    composition=_unless_differentiated,
+    batch=lambda _, x: _constant_op(x),
+)
+
+
 def quantize(x: Any, quantization: Quantization) -> Tensor:
     """The nearest integers, with ties away from zero, clamped. A NaN becomes the zero point.
 
-    No gradient passes through integers: to train, use `fake_quantize`. Outside `jit`, an `x` that
-    is being differentiated is an error.
+    No gradient passes through integers: to train, use `fake_quantize`. An `x` that is being
+    differentiated is an error.
 
     >>> quantize([-1.0, 0.25, 100.0], Quantization(0.5, 3))
     Tensor([  1,   4, 127], dtype=int8)
     """
     x, scale, zero = _operands("quantize", x, quantization)
-    if top().follows(x) and not any(isinstance(each, Trace) for each in stack()):
-        raise DerivativeError(
-            "quantize: x is being differentiated, but no gradient passes through integers. "
-            "Use fake_quantize to train, or stop_gradient(x) if none is wanted"
-        )
-    steps = _steps(x, scale, zero)
+    steps = _steps(_constant_op(x), scale, zero)
     return astype(clip(where(isnan(steps), zero, steps), *quantization.limits), quantization.dtype)
 
 
