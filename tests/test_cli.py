@@ -75,11 +75,12 @@ def test_the_demo_reads_a_folder(folder, capsys):
         (idx(np.ones((5, 9, 6))) + b"!", "goes on after"),
         (gzip.compress(idx(np.ones((5, 9, 6))))[:-9], "not a whole IDX file"),
         (struct.pack(">HBB3I", 0, 8, 3, *[2**32 - 1] * 3), "and there are 0"),
+        (gzip.compress(struct.pack(">HBB3I", 0, 8, 3, 1025, 1024, 1024)), "over the limit"),
         (idx(np.ones((4, 9, 6))), r"shape \(5,\) for 4 images"),
         (idx(np.ones((5, 8, 8))), "differ in size"),
         (idx(np.ones(5)), "not one or more images"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_data_gets_a_message(folder, capsys, content, message):
     path = folder / "train-images-idx3-ubyte"

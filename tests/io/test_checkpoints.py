@@ -8,7 +8,6 @@ import subprocess
 import sys
 import tracemalloc
 import zlib
-from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -17,24 +16,12 @@ from safetensors.numpy import load_file, save_file
 
 import pullback as pb
 from pullback import nn, optim
-
-DTYPES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 bfloat16 float32 float64"
+from tests.io.saved_values import DTYPES, described
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "run.safetensors"
-
-
-def described(x):
-    """Equal only for the same types, order and bits."""
-    if isinstance(x, dict):
-        return [(repr(key), described(value)) for key, value in x.items()]
-    if isinstance(x, list | tuple):
-        return type(x), [*map(described, x)]
-    if isinstance(x, pb.Tensor | np.ndarray):
-        return type(x), x.shape, str(x.dtype), np.asarray(x).tobytes()
-    return repr(x)
 
 
 def everything():
@@ -48,11 +35,6 @@ def everything():
 def write_tree(path, tree, arrays=None, version="1"):
     metadata = {"version": version, "tree": tree, "crc32": str(zlib.crc32(tree.encode()))}
     save_file(arrays or {}, path, {f"pullback.{key}": text for key, text in metadata.items()})
-
-
-def test_version_1_still_loads():
-    found = pb.load(Path(__file__).with_name("version_1.safetensors"))
-    assert described(found) == described(everything())
 
 
 @pytest.mark.parametrize(
@@ -71,7 +53,7 @@ def test_round_trip(path, make):
     assert os.listdir(path.parent) == [path.name]
 
 
-@pytest.mark.parametrize("dtype", [*DTYPES.split(), "complex64", "complex128"])
+@pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_and_layout(path, dtype):
     values = np.arange(6).reshape(2, 3) * (1 + 2j if "complex" in dtype else 1)
     x = pb.asarray(values.astype(dtype))
@@ -200,6 +182,20 @@ def test_a_header_that_claims_too_much_allocates_nothing(path):
             assert tracemalloc.get_traced_memory()[1] < 1 << 20
         finally:
             tracemalloc.stop()
+
+
+def test_what_could_not_be_loaded_is_not_saved(path):
+    gaps = np.array(["a", np.nan], np.dtypes.StringDType(na_object=np.nan))
+    with pytest.raises(TypeError, match=r"save: tree\[0\] is an array of strings with missing"):
+        pb.save(path, [gaps])
+    with pytest.raises(ValueError, match=r"save: tree\[0\] is an integer of 20,001 bits"):
+        pb.save(path, [2**20_000])
+
+
+def test_bools_are_0_or_1(path):
+    save_file({"mask": np.uint8([1, 2]).view(bool)}, path)
+    with pytest.raises(ValueError, match="'mask' holds bools that are neither 0 nor 1"):
+        pb.load(path)
 
 
 def test_a_newer_version(path):

@@ -177,6 +177,9 @@ def test_an_error_names_the_place_and_the_option(read, text, place, options, exp
         ("a\n0.5\n", {"decimal": ","}, "'0.5' is not a number with the decimal mark ','"),
         ("a\n1\n", {"dtypes": {"b": str}}, r"names \['b'\], but the columns are \['a'\]"),
         ("a\n1\n", {"header": 0}, "from 1, not 0"),
+        ("a\n1\n", {"last_row": 10**30}, "last_row must be the number of a row"),
+        ("a\n1\n", {"encoding": "hex"}, "encoding='hex' is not an encoding of text"),
+        pytest.param("a\n" + "x" * 200_000, {}, "row 2 has a cell of over 131,072", id="long cell"),
         ("a\n1\n", {"header": 5}, "that row is empty"),
         ("a\n1\n", {"delimiter": "\\t"}, "one character"),
     ],
@@ -239,3 +242,21 @@ def test_defaults_give_dtypes_and_fill_empty_cells():
 def test_bad_records(records, defaults, message):
     with pytest.raises((ValueError, TypeError), match=f"decode_csv: .*{message}"):
         decode_csv(records, defaults)
+
+
+def test_one_long_cell_does_not_widen_all_the_others(read):
+    cells = ["x" * 10_000, *["y"] * 1000]
+    for column in read("\n".join(["name", *cells]))["name"], decode_csv(cells, [[""]])[0]:
+        assert column.tolist() == cells and column.nbytes < 20_000
+
+
+def test_a_wide_header_over_many_short_rows_is_refused_at_once(read):
+    """Looking down each unnamed column in turn would take many minutes."""
+    with pytest.raises(ValueError, match="row 2, column 2"):
+        read("a" + "," * 150_000 + "b\n" + "1\n" * 150_000, header=1, delimiter=",")
+
+
+def test_blank_rows_cannot_stand_for_very_many_cells(read):
+    text = ",".join(f"c{i}" for i in range(5000)) + "\n" * 5001
+    with pytest.raises(ValueError, match="5,000 blank rows of 5,000 columns"):
+        read(text, blank_rows="missing")

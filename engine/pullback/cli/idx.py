@@ -13,6 +13,8 @@ from numpy.typing import NDArray
 _DTYPES = {0x08: "u1", 0x09: "i1", 0x0B: ">i2", 0x0C: ">i4", 0x0D: ">f4", 0x0E: ">f8"}
 _GZIP_MAGIC = b"\x1f\x8b"
 _CHUNK = 1 << 22
+# In bytes. A plain file is bounded by its size, but gzip packs a thousand zeros into a byte.
+LARGEST_GZIPPED = 1 << 30
 
 
 def read_idx(path: Path) -> NDArray[Any]:
@@ -30,7 +32,13 @@ def _parse(file: Any) -> NDArray[Any]:
         raise ValueError("it does not start as one")
     shape = struct.unpack(f">{ndim}I", _read(file, 4 * ndim, "its sizes"))
     dtype = np.dtype(_DTYPES[code])
-    data = _read(file, math.prod(shape) * dtype.itemsize, f"an array of shape {shape}")
+    size = math.prod(shape) * dtype.itemsize
+    if size > LARGEST_GZIPPED and isinstance(file, gzip.GzipFile):
+        raise ValueError(
+            f"its array of shape {shape} would unpack to {size:,} bytes, over the limit of "
+            f"{LARGEST_GZIPPED:,}. If that size is right, unpack it with gunzip first"
+        )
+    data = _read(file, size, f"an array of shape {shape}")
     if file.read(1):
         raise ValueError(f"it goes on after its array of shape {shape}")
     return np.frombuffer(data, dtype).reshape(shape)

@@ -95,7 +95,10 @@ def _contents(file: Any, device: Device) -> Any:
             raise DtypeError(f"{name!r} has dtype {dtype}, which tensors cannot have")
         if dtype == "BF16":
             importlib.import_module("ml_dtypes")  # it teaches NumPy the name
-        return file.get_tensor(name)
+        array = file.get_tensor(name)
+        if dtype == "BOOL" and array.view("uint8").max(initial=0) > 1:
+            raise Malformed(f"{name!r} holds bools that are neither 0 nor 1")
+        return array
 
     if not metadata.keys() & {VERSION_KEY, TREE_KEY, CHECKSUM_KEY}:
         return {name: structure.as_tensor(take(name), device) for name in sorted(unread)}

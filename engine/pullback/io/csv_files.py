@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import reprlib
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -126,7 +127,7 @@ def _errors_from(source: str) -> Iterator[None]:
 
 
 def _placed(array: NDArray[Any], device: Device) -> Any:
-    return array if array.dtype.kind == "U" else convert.asarray(array, device=device)
+    return array if array.dtype.kind in "UT" else convert.asarray(array, device=device)
 
 
 def _real(dtype: Dtype) -> Dtype:
@@ -139,7 +140,7 @@ def _format(default: Any) -> tuple[Dtype, Any]:
     """The dtype of a column, and what fills its empty cells, if anything."""
     if (
         isinstance(default, str | list | tuple | np.ndarray)
-        and np.asarray(default).dtype.kind == "U"
+        and np.asarray(default).dtype.kind in "UT"
     ):
         values, dtype = np.ravel(default), TEXT
     else:
@@ -173,7 +174,7 @@ def _check_options(layout: csv_layout.Layout, decimal: str | None) -> None:
     if decimal not in (None, ".", ","):
         raise ValueError(f"decimal must be '.' or ',', not {decimal!r}")
     for option, row in ("header", header), ("last_row", last_row):
-        if row is not None and (type(row) is not int or row < 1):
+        if row is not None and (type(row) is not int or not 0 < row <= sys.maxsize):
             raise ValueError(
                 f"{option} must be the number of a row, from 1, not {row!r}"
                 + ". For a file with no header, pass names=[...]" * (option == "header")
@@ -187,6 +188,8 @@ def _decoded(data: bytes, encoding: str | None) -> str:
     encoding = encoding or json.detect_encoding(data)
     try:
         text = data.decode(encoding)
+    except LookupError:
+        raise ValueError(f"encoding={encoding!r} is not an encoding of text") from None
     except UnicodeDecodeError as error:
         line = error.object[: error.start].decode(error.encoding, "replace").count("\n") + 1
         raise ValueError(f"line {line} is not {error.encoding} text. {advice}") from None

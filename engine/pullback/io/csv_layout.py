@@ -14,6 +14,8 @@ from pullback.io.csv_values import MISSING, Column, is_number
 
 DELIMITERS = ",;\t|"
 ROWS_TO_SNIFF = 200
+# A blank row takes one byte of the file, however many cells it stands for.
+MOST_BLANK_CELLS = 1 << 24
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[\r\n]')  # Excel's convention
 _TOTALS = re.compile(r"(grand )?total[se]?:?|sum(me)?:?|gesamt:?", re.I).fullmatch
 
@@ -37,8 +39,12 @@ def parse(
         for number, cells in enumerate(reader, first):
             yield Row(number, cells)
     except csv.Error as error:
+        problem = f"is not valid CSV ({error})"
+        if "field limit" in str(error):
+            limit = csv.field_size_limit()
+            problem = f"has a cell of over {limit:,} characters, which csv.field_size_limit sets"
         raise ValueError(
-            f"row {number + 1} is not valid CSV ({error}). A cell that opens with a quote must "
+            f"row {number + 1} {problem}. A cell that opens with a quote must "
             'close with one, and a quote inside it is written ""'
         ) from None
 
@@ -74,7 +80,7 @@ def find_columns(text: str, given: Layout) -> tuple[list[Column], str]:
     if len(names) == 1 and given.delimiter is None:
         _refuse_spaced_columns(str(names[0]), rows)
     if given.blank_rows == "missing":
-        rows = [row if any(row.cells) else Row(row.number, [""] * len(names)) for row in records]
+        rows = _with_blank_rows(records, len(names))
     elif given.blank_rows is None and len(names) == 1:
         _refuse_gaps(records)
     if given.last_row is None and rows:
@@ -85,6 +91,16 @@ def find_columns(text: str, given: Layout) -> tuple[list[Column], str]:
 def _stripped(rows: Iterator[Row], span: slice) -> Iterator[Row]:
     for number, cells in itertools.islice(rows, span.start, span.stop):
         yield Row(number, [cell.strip() for cell in cells])
+
+
+def _with_blank_rows(records: Sequence[Row], width: int) -> list[Row]:
+    blanks, empty = sum(not any(row.cells) for row in records), [""] * width
+    if blanks * width > MOST_BLANK_CELLS:
+        raise ValueError(
+            f"{blanks:,} blank rows of {width:,} columns would make over {MOST_BLANK_CELLS:,} "
+            "empty cells. Pass blank_rows='skip', or last_row="
+        )
+    return [row if any(row.cells) else Row(row.number, empty) for row in records]
 
 
 def _sniff(text: str, span: slice) -> str:
@@ -162,8 +178,10 @@ def _names(header: Row, rows: Sequence[Row]) -> list[str | None]:
     """None stands for a column with neither a name nor data, such as a margin."""
     names: list[str | None] = []
     seen: dict[str, int] = {}
+    searched = () if all(header.cells) else rows
+    filled = {i for row in searched for i, cell in enumerate(row.cells) if cell}
     for i, cell in enumerate(header.cells):
-        if not cell and not any(i < len(row.cells) and row.cells[i] for row in rows):
+        if not cell and i not in filled:
             names.append(None)
             continue
         names.append(name := cell or f"column_{i + 1}")

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from pullback.core import dtypes
 from pullback.core.dtypes import KINDS, Dtype
+from pullback.io.strings import string_array
 
 MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "NULL", "null", "None"})
 TEXT = np.dtype(str)
@@ -122,14 +123,14 @@ def inferred_numbers(column: Column, missing: Collection[str], mark: str) -> NDA
             if np.iinfo(dtype).min <= low and high <= np.iinfo(dtype).max:
                 return column.mapped({cell: int(n) for cell, n in integers.items()}, None, dtype)
     if low < -_LARGEST_EXACT_FLOAT or high > _LARGEST_EXACT_FLOAT:
-        return np.array(column.cells, TEXT)
+        return string_array(column.cells)
     return _floats(column, spelled, dtypes.float64, np.nan)
 
 
 def truths_or_text(column: Column) -> NDArray[Any]:
     if all(cell.lower() in _TRUTHS for cell in column.cells):
         return converted(column, dtypes.bool_, (), ".")
-    return np.array(column.cells, TEXT)
+    return string_array(column.cells)
 
 
 def converted(
@@ -141,7 +142,7 @@ def converted(
 ) -> NDArray[Any]:
     """The column in this dtype, with `fill` for what is missing. `mark=None` allows no grouping."""
     if dtype.kind == "U":
-        return np.array([cell or fill or "" for cell in column.cells], TEXT)
+        return string_array([cell or fill or "" for cell in column.cells])
     if fill is None and (gap := next((c for c in column.cells if c in missing), None)) is not None:
         raise ValueError(f"{column.where(gap)} is missing, and this {dtype} column has no default")
     if KINDS[dtype] == "b":

@@ -13,10 +13,13 @@ from pullback.core import convert, dtypes
 from pullback.core.dtypes import KINDS
 from pullback.core.tensor import Operand, Tensor
 from pullback.devices import CPU, Device
+from pullback.io.strings import string_array
 
 Array = NDArray[Any]
 
 MOST_DEPTH = 64
+# Of an integer. Python reads none of over 4,300 digits.
+MOST_BITS = 14_000
 # safetensors keeps this name for itself.
 RESERVED = "__metadata__"
 
@@ -44,8 +47,14 @@ def encode(value: Any, arrays: dict[str, Array], path: tuple[str | int, ...] = (
         if type(value).__name__ == "MaskedArray":
             raise TypeError(f"save: {_place(path)} is a masked array, and would lose its mask")
         if value.dtype.kind in "UT":
-            return {"strings": value.ravel().tolist(), "shape": value.shape}
+            if not {*map(type, texts := value.ravel().tolist())} <= {str}:
+                raise TypeError(f"save: {_place(path)} is an array of strings with missing values")
+            return {"strings": texts, "shape": value.shape}
         return _store("array" if isinstance(value, np.ndarray) else "scalar", value, arrays, path)
+    if isinstance(value, int) and value.bit_length() > MOST_BITS:
+        raise ValueError(
+            f"save: {_place(path)} is an integer of {value.bit_length():,} bits, over {MOST_BITS:,}"
+        )
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, float):
@@ -111,7 +120,7 @@ def decode(node: Any, take: Callable[[str], Array], device: Device, depth: int =
         case {"complex": [str(real), str(imaginary)]}:
             return complex(float(real), float(imaginary))
         case {"strings": list(texts), "shape": list(shape)} if {*map(type, texts)} <= {str}:
-            return _strings(texts).reshape(shape)
+            return string_array(texts).reshape(shape)
         case {"tensor": str(name)}:
             return as_tensor(_checked(node, name, take), device)
         case {"array": str(name)}:
@@ -127,13 +136,6 @@ def as_tensor(array: Array, device: Device) -> Tensor:
     """Takes over an array that nothing else holds."""
     array = array.view(dtypes.as_dtype(array.dtype))
     return convert.wrap(array if device is CPU else device.from_host(array), device)
-
-
-def _strings(texts: list[str]) -> Array:
-    """Of one width, unless padding them to it would take far more memory than the file has."""
-    lengths = [len(text) + 1 for text in texts]
-    padded = len(texts) * max(lengths, default=0)
-    return np.array(texts, str if padded <= 64 * sum(lengths) else np.dtypes.StringDType())
 
 
 def _is_item(item: Any) -> bool:
