@@ -1,4 +1,8 @@
-"""Small models, written in ONNX's text format."""
+"""Small models, written in ONNX's text format, and ONNX's own cases for each op."""
+
+import os
+import pickle
+import warnings
 
 import numpy as np
 import onnx.parser
@@ -39,6 +43,29 @@ def peer(proto, *inputs):
 def assert_close(outputs, expected):
     for y, wanted in zip(outputs, expected, strict=True):
         np.testing.assert_allclose(y.numpy(), wanted, rtol=1e-4, atol=1e-5, strict=True)
+
+
+def plain(value):
+    if isinstance(value, list | tuple):
+        return [plain(each) for each in value]
+    return numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
+
+
+def node_cases(config, tmp_path_factory):
+    """A pickle of them. They are slow to generate, so the workers and later runs share it."""
+    cache = getattr(config, "cache", None)
+    folder = cache.mkdir("onnx") if cache else tmp_path_factory.mktemp("onnx")
+    path = folder / f"{onnx.__version__}-{np.__version__}.pickle"
+    if not path.exists():
+        # Unlike the loader, this also works in versions of onnx that ship their cases as files.
+        from onnx.backend.test.case.node import collect_testcases
+
+        with warnings.catch_warnings(action="ignore"):
+            found = [case for case in collect_testcases(None) if "_expanded" not in case.name]
+        own = path.with_suffix(f".{os.getpid()}")
+        own.write_bytes(pickle.dumps(found))
+        own.replace(path)
+    return path
 
 
 def cnn():

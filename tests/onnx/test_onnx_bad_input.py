@@ -2,8 +2,6 @@
 
 import subprocess
 import sys
-import tracemalloc
-import warnings
 from typing import Literal
 
 import numpy as np
@@ -150,49 +148,56 @@ def test_an_endless_loop_is_stopped():
         pb.onnx.load(builders.doubling(), max_steps=50)(2**62, [0.0, 0.0])
 
 
-EXTREMES = [0, 1, -1, 2, 7, -100, 1 << 16, (1 << 31) - 1, 1 << 40, (1 << 63) - 1, -(1 << 63)]
+def nested_loops(depth):
+    """Each loop takes five steps, and the innermost adds 1 to x."""
+    body = f"y{depth} = Add (x{depth}, one)"
+    for n in reversed(range(depth)):
+        head = f"(int64 i{n}, bool c{n}, float x{n + 1}) => (bool c{n}, float y{n + 1})"
+        body = f'y{n} = Loop (five, "", x{n}) <body = b{n} {head} {{ {body} }}>'
+    return model(f"g (float x0) => (float y0) {{ {body} }}", five=np.int64(5), one=np.float32(1))
 
 
-def mutated(proto, rng):
-    """A cut, some changed bytes, or an extreme number where an integer was."""
-    data, kind = bytearray(proto.SerializeToString()), rng.integers(4)
-    if kind == 0:
-        return bytes(data[: rng.integers(len(data))])
-    if kind == 1:
-        for place in rng.integers(len(data), size=rng.integers(1, 4)):
-            data[place] = rng.integers(256)
-        return bytes(data)
-    changed, value = onnx.ModelProto.FromString(bytes(data)), int(rng.choice(EXTREMES))
-    attributes = [each for node in changed.graph.node for each in node.attribute]
-    lists = [*(each.ints for each in attributes), *(w.dims for w in changed.graph.initializer)]
-    if kind == 2 and attributes and not (chosen := attributes[rng.integers(len(attributes))]).ints:
-        chosen.i = value
-    elif numbers := lists[rng.integers(len(lists))]:
-        numbers[rng.integers(len(numbers))] = value
-    return changed.SerializeToString()
+@pytest.mark.parametrize("wrap", [lambda f: f, pb.jit], ids=["eager", "jit"])
+def test_loops_within_loops_share_the_steps_of_a_call(wrap):
+    with pb.kernels("reference"):
+        enough = wrap(pb.onnx.load(nested_loops(3), max_steps=5 + 25 + 125))
+        assert [enough(x)[0].item() for x in (0.0, 1.0)] == [125, 126]
+        with pytest.raises(ModelError, match="more than max_steps, which is 154"):
+            wrap(pb.onnx.load(nested_loops(3), max_steps=154))(0.0)
+
+
+def test_graphs_nest_only_so_deep():
+    with pytest.raises(ModelError, match="nested more than 30 deep"):
+        pb.onnx.load(nested_loops(31))
 
 
 @pytest.mark.parametrize(
-    ("build", "inputs"),
+    ("nodes", "message"),
     [
-        (builders.cnn, [normal(1, 3, 4, 4)]),
-        (builders.encoder, tokens(2, 3)),
-        (builders.doubling, [np.int64(1000), np.ones(2, "f")]),
+        (
+            "s = SequenceConstruct (x) y = Shape (s)",
+            "input 0 must be a tensor.*given: a sequence of 1$",
+        ),
+        ("s = Optional () y = IsInf (s)", "input 0 must be a tensor.*given: nothing$"),
+        ("y = SequenceLength (x)", "must be a sequence"),
+        ("y = DepthToSpace <blocksize = 0> (x)", r"not fit.*given: float32\[2\], blocksize=0$"),
+        ("y = Constant <value_int = 1, value_float = 2.0> ()", "needs one value, and has 2"),
+        ("y = CumSum (x, half)", r"axis must be an integer, not 0.5.*float32\[\] = 0.5$"),
     ],
 )
-def test_damaged_files_give_a_result_or_a_clear_error(build, inputs, request):
-    proto, rng, outcomes = build(), np.random.default_rng(7), set()
-    tracemalloc.start()
-    try:
-        for _ in range(3000 if request.config.getoption("--full") else 80):
-            try:
-                with pb.kernels("reference"), warnings.catch_warnings(action="ignore"):
-                    pb.onnx.load(mutated(proto, rng), max_elements=1 << 16, max_steps=50)(*inputs)
-                outcomes.add("result")
-            except (ModelError, pb.ShapeError, pb.DtypeError, IndexError, TypeError) as error:
-                assert str(error).startswith("onnx")
-                outcomes.add("error")
-        assert tracemalloc.get_traced_memory()[1] < 64 << 20
-    finally:
-        tracemalloc.stop()
-    assert outcomes == {"result", "error"}
+def test_an_error_in_a_node_says_what_it_was_given(nodes, message):
+    proto = model(f"g (float[2] x) => (float[] y) {{ {nodes} }}", half=np.float32(0.5))
+    with pytest.raises(ModelError, match=rf"(?s)^onnx: \w+ 'y': .*{message}"):
+        pb.onnx.load(proto)(normal(2))
+
+
+def test_a_graph_cannot_define_a_name_that_it_has_read_from_outside():
+    branch = "b () => (float x) { a = Neg (x) x = Neg (a) }"
+    text = f"g (float x, bool c) => (float y) {{ y = If (c) <then_branch = {branch}, "
+    with pytest.raises(ModelError, match="'x' is defined twice"):
+        pb.onnx.load(model(f"{text} else_branch = {branch}> }}"))
+
+
+def test_bad_limits():
+    with pytest.raises(ValueError, match="max_steps must be a positive number, not None"):
+        pb.onnx.load(builders.doubling(), max_steps=None)

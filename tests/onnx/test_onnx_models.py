@@ -261,3 +261,35 @@ def test_what_the_node_cases_leave_out(call):
     shape, initializers = UNUSUAL[call]
     proto = model(f"g (float[] x) => (float[] y) {{ y = {call} }}", opset=11, **initializers)
     assert_close(pb.onnx.load(proto)(normal(*shape)), peer(proto, normal(*shape)))
+
+
+def test_a_loop_of_no_steps_whose_body_slices_by_the_step():
+    proto = builders.model(
+        """g (int64 trips, float[5, 2] x) => (float[] rows) {
+            rows = Loop (trips, "") <body = step (int64 i, bool go) => (bool go, float[] row) {
+                start = Unsqueeze (i, zero)
+                end = Add (start, one)
+                row = Slice (x, start, end)
+            }>
+        }""",
+        zero=np.int64([0]),
+        one=np.int64([1]),
+    )
+    x = builders.normal(5, 2)
+    for trips in 3, 0:
+        builders.assert_close(pb.onnx.load(proto)(trips, x), [x[:trips, None]])
+
+
+def test_a_product_of_integers_with_a_bias_stays_exact():
+    text = "g (int64[1, 1] x) => (int64[1, 1] y) { p = MatMul (x, w) y = Add (p, b) }"
+    proto = builders.model(text, w=np.int64([[2**30 + 1]]), b=np.int64([1]))
+    (y,) = pb.onnx.load(proto)([[3]])
+    assert (y.dtype, y.tolist()) == ("int64", [[3 * 2**30 + 4]])
+
+
+def test_a_real_signal_needs_no_last_axis():
+    text = 'g (float[1, 8] x) => (float[] y) { y = STFT (x, four, "", four) }'
+    x = builders.normal(1, 8)
+    z = np.fft.rfft(x.reshape(1, 2, 4))
+    found = pb.onnx.load(builders.model(text, four=np.int64(4)))(x)
+    builders.assert_close(found, [np.stack([z.real, z.imag], -1)])

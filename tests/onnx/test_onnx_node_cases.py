@@ -1,8 +1,6 @@
 """ONNX's own cases for each op: each gives the expected values, or is refused by name."""
 
-import os
 import pickle
-import warnings
 import zlib
 
 import numpy as np
@@ -12,6 +10,8 @@ import pullback as pb
 
 onnx = pytest.importorskip("onnx")
 
+from tests.onnx.builders import node_cases, plain  # noqa: E402
+
 # By the version of onnx, which decides the cases. Any other must pass 900.
 PASSING = {"1.24.0": 1296}
 REQUIRED = {"Resize", "MaxPool", "AveragePool", "ConvTranspose", "LSTM", "If", "Loop"}
@@ -19,29 +19,9 @@ REQUIRED = {"Resize", "MaxPool", "AveragePool", "ConvTranspose", "LSTM", "If", "
 BFLOAT16_RTOL = 2**-6
 
 
-def plain(value):
-    if isinstance(value, list | tuple):
-        return [plain(each) for each in value]
-    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
-
-
 @pytest.fixture(scope="module")
 def cases(request, tmp_path_factory):
-    """They are slow to generate, so the workers and later runs share them."""
-    cache = getattr(request.config, "cache", None)
-    folder = cache.mkdir("onnx") if cache else tmp_path_factory.mktemp("onnx")
-    path = folder / f"{onnx.__version__}-{np.__version__}.pickle"
-    if not path.exists():
-        from onnx.backend.test.loader import load_model_tests
-
-        with warnings.catch_warnings(action="ignore"):
-            found = [case for case in load_model_tests(kind="node") if "_expanded" not in case.name]
-        if found[0].model is None:
-            pytest.skip("this onnx keeps its cases in files")
-        own = path.with_suffix(f".{os.getpid()}")
-        own.write_bytes(pickle.dumps(found))
-        own.replace(path)
-    return pickle.loads(path.read_bytes())
+    return pickle.loads(node_cases(request.config, tmp_path_factory).read_bytes())
 
 
 def compare(found, expected, case):

@@ -16,7 +16,11 @@ REFUSED = {
     *((name, "uint8") for name in CASES if name.startswith("bilinear")),
 }
 TINY = [(name, dtype) for name in CASES for dtype in DTYPES if (name, dtype) not in REFUSED]
-REAL = ("vww_96_int8", "mobilenet_v2_quantized_1x3x224x224")
+REAL = [
+    *(("vww_96_int8", device) for device in ("cpu", "cuda-sim", "cuda")),
+    # It is too large for the simulator.
+    *(("mobilenet_v2_quantized_1x3x224x224", device) for device in ("cpu", "cuda")),
+]
 REAL_INPUTS = 20
 
 
@@ -82,16 +86,16 @@ def pictures(shape):
         yield waves.astype("int8") if i % 3 else noise(rng, shape, "int8")
 
 
-@pytest.mark.parametrize("kernels", ["tuned", "reference"])
-@pytest.mark.parametrize("name", REAL)
-def test_real_models(name, kernels, device):
-    folder = os.environ.get("PULLBACK_TFLITE_MODELS")
-    if not folder:
-        pytest.skip(f"PULLBACK_TFLITE_MODELS names no folder with {name}.tflite")
-    if device == "cuda-sim" and name != REAL[0]:
-        pytest.skip("too large for the simulator")
-    path = Path(folder, f"{name}.tflite")
-    with pb.kernels(kernels):
-        model, oracle = pb.tflite.load(path), litert(path)
-        count = sum(compare(model, oracle, [x]) for x in pictures(model.inputs[0].shape))
-    print(f"{name} on {device}, {kernels}: {count:,} values of {len(model.layers)} layers agree")
+# The test exists only where the models do.
+if FOLDER := os.environ.get("PULLBACK_TFLITE_MODELS"):
+
+    @pytest.mark.parametrize("kernels", ["tuned", "reference"])
+    @pytest.mark.parametrize(("name", "device"), REAL, indirect=["device"])
+    def test_real_models(name, kernels, device):
+        path = Path(FOLDER, f"{name}.tflite")
+        with pb.kernels(kernels):
+            model, oracle = pb.tflite.load(path), litert(path)
+            count = sum(compare(model, oracle, [x]) for x in pictures(model.inputs[0].shape))
+        print(
+            f"{name} on {device}, {kernels}: {count:,} values of {len(model.layers)} layers agree"
+        )

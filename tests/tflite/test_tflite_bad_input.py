@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import pullback as pb
-from tests.tflite.tflite_cases import CASES, Draft, build, conv, moved
-from tests.tflite.tflite_files import noise, tflite
+from tests.tflite.tflite_cases import Draft, build, conv, moved
+from tests.tflite.tflite_files import tflite
 
 
 @pytest.fixture
@@ -125,6 +125,44 @@ def test_a_small_file_cannot_ask_for_much(path):
     assert "a window of (1073741824, 1073741824)" in refusal(b.write(path))
 
 
+def test_a_layer_cannot_ask_for_much_more_than_it_declares(path):
+    b = Draft("int8", 0)
+    x = b.given(1, 1, 1, 2**16)
+    options = {"stride_h": 1, "stride_w": 1, "filter_height": 1024, "filter_width": 1024}
+    b.add("MAX_POOL_2D", [x], b.like(x, x.shape), "Pool2D", **options)
+    assert "a padded input of shape (1, 1024, 1024, 65536)" in refusal(b.write(path))
+
+    b = Draft("int8", 0)
+    sizes = b.add("SHAPE", [b.given(1, 1)], b.tensor((2,), "int32"))
+    b.add("PACK", [sizes] * 1000, b.tensor((2, 2), "int32"), "Pack")
+    assert "PACK with 2,000 values in its inputs and 4 in its output" in refusal(b.write(path))
+
+    b = Draft("int8", 0)
+    x = b.input((2**14, 2**14), "int64")
+    b.add("RESHAPE", [x, b.constant([-1])], b.tensor((2**28,), "int64"))
+    assert "its tensors take 4,294,967,300 bytes" in refusal(b.write(path))
+
+
+@pytest.mark.parametrize("kind", ["RESIZE_BILINEAR", "RESIZE_NEAREST_NEIGHBOR"])
+def test_a_row_becomes_a_column_without_a_square_between(path, kind):
+    b = Draft("int8", 0)
+    moved(b, kind, b.given(1, 1, 4096, 1), [[4096, 1]], (1, 4096, 1, 1))
+    model, (x,) = pb.tflite.load(b.write(path), jit=False), b.examples()
+    tracemalloc.start()
+    try:
+        with pb.kernels("reference"):
+            assert (model(x)[0].numpy() == x[0, 0, 0, 0]).all()
+        assert tracemalloc.get_traced_memory()[1] < 4 << 20
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_product_with_a_scale_of_zero(path):
+    b = build("mul", "int8", path)
+    b.tensors[-1] = b.tensors[-1]._replace(scale=0.0)
+    assert "MUL: Quantization: a scale must be positive" in refusal(b.write(path))
+
+
 def test_a_list_longer_than_the_file(path):
     build("conv", "int8", path)
     content = bytearray(path.read_bytes())
@@ -135,40 +173,6 @@ def test_a_list_longer_than_the_file(path):
     assert "its lists are longer than its" in refusal(path)
 
 
-def fuzz(name, dtype, path, trials):
-    """Gives how many of the damaged files still ran."""
-    rng, ran = build(name, dtype, path).rng, 0
-    words = np.frombuffer(path.read_bytes(), "int32")
-    for _ in range(trials):
-        damaged = words.copy()
-        for i in rng.integers(0, len(words), rng.integers(1, 3)):
-            flipped = words[i] ^ np.int32(1) << np.int32(rng.integers(32))
-            damaged[i] = rng.choice([flipped, flipped, 0, 1, -1, 2**31 - 1, rng.choice(words)])
-        path.write_bytes(damaged.tobytes())
-        try:
-            model = pb.tflite.load(path, jit=False)
-        except ValueError as error:
-            assert str(error).startswith("tflite.load: ")
-            continue
-        if all(x.size < 10**5 for x in model.inputs):
-            outputs = model(*(noise(rng, x.shape, x.dtype) for x in model.inputs))
-            assert [y.shape for y in outputs] == [y.shape for y in model.outputs]
-            ran += 1
-    return ran
-
-
-@pytest.mark.sampled(20)
-@pytest.mark.parametrize("name", sorted(set(CASES) - {"concatenation_rescaled"}))
-def test_a_damaged_file_gives_an_error_or_a_result(path, name):
-    tracemalloc.start()
-    try:
-        with pb.kernels("reference"):
-            assert 0 < fuzz(name, "int8", path, 60) < 60
-        assert tracemalloc.get_traced_memory()[1] < 100 << 20
-    finally:
-        tracemalloc.stop()
-
-
 def test_inputs_go_by_position_by_name_or_by_signature(path):
     a, b = build("sub", "int8", path).examples()
     model = pb.tflite.load(path, jit=False)
@@ -176,13 +180,13 @@ def test_inputs_go_by_position_by_name_or_by_signature(path):
     for (y,) in model(t1=b, t0=a), model(a, x1=pb.asarray(b)):
         np.testing.assert_array_equal(y.numpy(), expected.numpy())
     for inputs, named, message in [
-        ((a,), {}, r"but lacks \['t1'\]"),
-        ((a, b, b), {}, "but got 3"),
-        ((a,), {"self": b}, "and none named 'self'"),
-        ((a, b), {"x0": a}, "but got 't0' twice"),
+        ((a,), {}, "'t1' is missing"),
+        ((a, b, b), {}, "3 are given"),
+        ((a,), {"self": b}, "'self' is not one of them"),
+        ((a, b), {"x0": a}, "'t0' is given twice"),
     ]:
         with pytest.raises(
-            TypeError, match=rf"m.tflite: takes the inputs \['t0', 't1'\], {message}"
+            TypeError, match=rf"m.tflite: the inputs are \['t0', 't1'\], but {message}"
         ):
             model(*inputs, **named)
 

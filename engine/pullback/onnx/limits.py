@@ -1,7 +1,9 @@
 """Bounds on the memory and the time that a few bytes of a model can ask for."""
 
+import contextlib
+import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
@@ -11,6 +13,8 @@ from pullback.core.tensor import Tensor
 from pullback.onnx.errors import ModelError
 
 MOST_AXES = 32
+# Of graphs within graphs.
+MOST_DEPTH = 30
 
 
 class Limits(NamedTuple):
@@ -18,12 +22,35 @@ class Limits(NamedTuple):
     max_steps: int = 1 << 20
 
 
-LIMITS = ContextVar("onnx_limits", default=Limits())  # noqa: B039
+@dataclasses.dataclass
+class _Account:
+    """Of one load, or one call."""
+
+    limits: Limits
+    steps: int = 0
+    # How often the code that is being traced will run.
+    repeats: int = 1
+
+
+_account: ContextVar[_Account] = ContextVar("onnx_limits")
+
+
+def _current() -> _Account:
+    return _account.get(None) or _Account(Limits())
+
+
+@contextlib.contextmanager
+def enforced(limits: Limits) -> Iterator[None]:
+    token = _account.set(_Account(limits))
+    try:
+        yield
+    finally:
+        _account.reset(token)
 
 
 def checked_shape(sizes: Iterable[Any]) -> tuple[int, ...]:
     """An empty axis excuses no other, since indices are made for each axis on its own."""
-    shape, most = tuple(map(int, sizes)), LIMITS.get().max_elements
+    shape, most = tuple(map(int, sizes)), _current().limits.max_elements
     if len(shape) > MOST_AXES or min(shape, default=0) < 0:
         raise ModelError(f"{shape[: MOST_AXES + 1]} is not a valid shape")
     if math.prod(filter(None, shape)) > most:
@@ -32,9 +59,23 @@ def checked_shape(sizes: Iterable[Any]) -> tuple[int, ...]:
 
 
 def checked_steps(steps: int) -> int:
-    if steps > (most := LIMITS.get().max_steps):
-        raise ModelError(f"{steps} steps are more than max_steps, which is {most}")
+    """Counts them with all the others of the call, since loops within loops multiply."""
+    account = _current()
+    account.steps += steps * account.repeats
+    if account.steps > (most := account.limits.max_steps):
+        raise ModelError(f"{account.steps} steps are more than max_steps, which is {most}")
     return steps
+
+
+@contextlib.contextmanager
+def repeated(times: int) -> Iterator[None]:
+    """Around the tracing of a loop's body, whose own steps then count so many times."""
+    account = _current()
+    before, account.repeats = account.repeats, account.repeats * max(times, 1)
+    try:
+        yield
+    finally:
+        account.repeats = before
 
 
 class SizeGuard(Interpreter):

@@ -1,18 +1,19 @@
 """`load`, and the model that it gives."""
 
+import numbers
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 import pullback as pb
-from pullback.core import settings
+from pullback.core import binding, settings
 from pullback.core.dtypes import KINDS
 from pullback.core.variable import Variable
 from pullback.devices import Device
 from pullback.onnx import patterns, reader, weights
 from pullback.onnx.errors import ModelError, UnsupportedError
-from pullback.onnx.limits import LIMITS, Limits, SizeGuard
+from pullback.onnx.limits import Limits, SizeGuard, enforced
 from pullback.onnx.nodes import Graph, Port
 from pullback.onnx.run import Program
 from pullback.onnx.values import as_tensor
@@ -34,18 +35,19 @@ def load(
 
     Args:
         max_elements: The size of the largest tensor that the model may hold or compute.
-        max_steps: The most steps that one of its loops may take.
+        max_steps: The most steps that all its loops together may take in one call.
     """
     limits = Limits(max_elements, max_steps)
-    token = LIMITS.set(limits)
+    for name, limit in limits._asdict().items():
+        if not isinstance(limit, numbers.Real) or not limit > 0:
+            raise ValueError(f"onnx.load: {name} must be a positive number, not {limit!r}")
     try:
-        graph = reader.read(path_or_model)
+        with enforced(limits):
+            graph = reader.read(path_or_model)
     except UnsupportedError:
         raise
     except ModelError as error:
         raise ModelError(f"onnx.load: {error}") from None
-    finally:
-        LIMITS.reset(token)
     return Model(graph, settings.device_or_default(device), limits)
 
 
@@ -70,31 +72,19 @@ class Model:
             self._program = Program(graph)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> tuple[Any, ...]:
-        token = LIMITS.set(self._limits)
-        try:
-            with pb.device(self.device):
-                arguments = self._arguments(inputs, named)
-                with SizeGuard(self._program.passed):
-                    return tuple(map(_result, self._program({}, *arguments)))
-        finally:
-            LIMITS.reset(token)
+        # An infinity or a NaN is a result like any other, also where NumPy computes it.
+        with enforced(self._limits), pb.device(self.device), np.errstate(all="ignore"):
+            arguments = self._arguments(inputs, named)
+            with SizeGuard(self._program.passed):
+                return tuple(map(_result, self._program({}, *arguments)))
 
     def __repr__(self) -> str:
         inputs, outputs = ", ".join(map(_describe, self._ports)), ", ".join(self.output_names)
         return f"<ONNX model ({inputs}) -> ({outputs}) on {self.device}>"
 
     def _arguments(self, inputs: Sequence[Any], named: dict[str, Any]) -> list[Any]:
-        given = dict(zip(self.input_names, inputs, strict=False))
-        required = (port.name for port in self._ports if not port.optional)
-        problems = [
-            *[f"{len(inputs)} are given"] * (len(inputs) > len(self._ports)),
-            *(f"{name!r} is not one of them" for name in named if name not in self.input_names),
-            *(f"{name!r} is given twice" for name in named if name in given),
-            *(f"{name!r} is missing" for name in required if name not in given | named),
-        ]
-        if problems:
-            raise TypeError(f"onnx: the inputs are {self.input_names}, but {', '.join(problems)}")
-        given |= named
+        optional = [port.name for port in self._ports if port.optional]
+        given = binding.by_name("onnx", self.input_names, inputs, named, optional=optional)
         sizes: dict[str, tuple[int, str]] = {}
         return [self._argument(port, given.get(port.name), sizes) for port in self._ports]
 
@@ -109,10 +99,7 @@ class Model:
 
     def _tensor(self, port: Port, value: Any, sizes: dict[str, tuple[int, str]]) -> Any:
         wanted = f"onnx: the model takes {_describe(port)}, but it"
-        if isinstance(value, pb.Tensor | Variable) and value._device not in (None, self.device):
-            error = pb.DeviceError(f"{wanted} is on {value.device}, and the model on {self.device}")
-            error.devices = value.device, self.device  # so that `jit` moves host data there
-            raise error
+        binding.require_device(wanted, value, self.device)
         x = pb.asarray(value, device=self.device)
         if port.dtype is not None and x.dtype != port.dtype:
             # Python's numbers have no width of their own.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from pullback.core.dtypes import Dtype
@@ -32,6 +32,8 @@ class Node:
     inputs: list[str]
     outputs: list[str]
     attributes: dict[str, Any]
+    # The positions of the inputs that may be sequences or empty optionals.
+    containers: Container[int] = ()
 
     def __post_init__(self) -> None:
         self.forms: list[Form] = signature(self.function).input_forms(len(self.inputs))

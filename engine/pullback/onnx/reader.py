@@ -1,6 +1,7 @@
 """From protobuf to a `Graph`. It checks the structure, and collects all that is unsupported."""
 
 import os
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import numpy as np
 
 from pullback.core.dtypes import Dtype
 from pullback.onnx.errors import ModelError, UnsupportedError
+from pullback.onnx.limits import MOST_DEPTH
 from pullback.onnx.nodes import Graph, Node, Port
 from pullback.onnx.stored import Storage, dtype_of
 from pullback.onnx.table import OPS, Function, signature
@@ -66,6 +68,7 @@ class _Reader:
         self.onnx, self.storage = onnx, storage
         self.opsets = {_domain(each.domain): each.version for each in model.opset_import}
         self.missing: set[str] = set()
+        self.depth = 0
 
     def graph(self, proto: Any, outer: set[str]) -> Graph:
         if proto.sparse_initializer:
@@ -76,11 +79,13 @@ class _Reader:
         graph = Graph(inputs, [each.name for each in proto.output], [], constants, [*constants])
         own = {*constants, *(each.values.name for each in proto.sparse_initializer)}
         _define(own, [port.name for port in inputs])
-        visible = own | outer
+        visible, borrowed = own | outer, set[str]()
         for each in proto.node:
             _require(visible, filter(None, each.input), f"the node {each.name!r} ({each.op_type})")
             node = self.node(each, visible)
-            _define(own, each.output)
+            borrowed.update(name for name in (node.reads() if node else ()) if name not in own)
+            # A name may hide an outer one, but must mean one value throughout its graph.
+            _define(own, each.output, borrowed)
             visible.update(each.output)
             if node is not None and node.op == "Constant" and len(node.attributes) == 1:
                 constants[node.outputs[0]] = node.function(**node.attributes)
@@ -89,6 +94,14 @@ class _Reader:
         _require(visible - {""}, graph.outputs, "an output")
         for each in proto.output:
             self.port(each)
+        return graph
+
+    def subgraph(self, proto: Any, outer: set[str]) -> Graph:
+        self.depth += 1
+        if self.depth > MOST_DEPTH:
+            raise ModelError(f"its graphs are nested more than {MOST_DEPTH} deep")
+        graph = self.graph(proto, outer)
+        self.depth -= 1
         return graph
 
     def dtype(self, code: int) -> Dtype | None:
@@ -141,14 +154,16 @@ class _Reader:
             found.bind(*inputs, **attributes)
         except TypeError as error:
             raise ModelError(f"{label}: {error}") from None
-        return Node(op, proto.name, function, inputs, list(proto.output), attributes)
+        schema = None if domain else self.schema_at(op, self.opsets[""])
+        containers = _containers(schema, len(inputs)) if schema else range(len(inputs))
+        return Node(op, proto.name, function, inputs, list(proto.output), attributes, containers)
 
     def attribute(self, proto: Any, visible: set[str], label: str) -> Any:
         def plain(value: Any) -> Any:
             if isinstance(value, list):
                 return tuple(map(plain, value))
             if isinstance(value, self.onnx.GraphProto):
-                return self.graph(value, visible)
+                return self.subgraph(value, visible)
             if isinstance(value, self.onnx.TensorProto):
                 return self.tensor(value)
             return value.decode(errors="replace") if isinstance(value, bytes) else value
@@ -157,18 +172,19 @@ class _Reader:
             raise ModelError(f"{label}: its attribute {proto.name!r} has no value")
         return plain(self.onnx.helper.get_attribute_value(proto))
 
+    def schema_at(self, op: str, opset: int) -> Any:
+        defs = self.onnx.defs
+        known = 0 < opset <= defs.onnx_opset_version() and defs.has(op, opset)
+        return defs.get_schema(op, opset) if known else None
+
     def fits_schema(self, proto: Any, label: str) -> bool:
         """Outside the opsets that the table knows, an op passes if it has not changed since."""
-        defs, opset = self.onnx.defs, self.opsets[""]
-
-        def schema_at(version: int) -> Any:
-            known = 0 < version <= defs.onnx_opset_version() and defs.has(proto.op_type, version)
-            return defs.get_schema(proto.op_type, version) if known else None
-
-        schema, nearest = schema_at(opset), min(max(opset, OLDEST_OPSET), NEWEST_OPSET)
+        opset = self.opsets[""]
+        schema = self.schema_at(proto.op_type, opset)
+        nearest = min(max(opset, OLDEST_OPSET), NEWEST_OPSET)
         # Opset 11 only gave Scan negative axes.
         if opset != nearest and not (proto.op_type == "Scan" and opset in (9, 10)):
-            other = schema_at(nearest)
+            other = self.schema_at(proto.op_type, nearest)
             if not (schema and other and schema.since_version == other.since_version):
                 self.missing.add(f"{proto.op_type} of opset {opset}")
                 return False
@@ -204,9 +220,15 @@ class _Reader:
         return not refused
 
 
-def _define(known: set[str], names: Any) -> None:
+def _containers(schema: Any, count: int) -> set[int]:
+    """The last input of a schema stands for any that follow it."""
+    takes = [any(not kind.startswith("tensor") for kind in each.types) for each in schema.inputs]
+    return {i for i in range(count) if takes[min(i, len(takes) - 1)]}
+
+
+def _define(known: set[str], names: Any, borrowed: Container[str] = ()) -> None:
     for name in filter(None, names):
-        if name in known:
+        if name in known or name in borrowed:
             raise ModelError(f"the value {name!r} is defined twice")
         known.add(name)
 

@@ -5,6 +5,7 @@ small results stay there. So shapes are plain numbers under `jit`, and a GPU is 
 """
 
 import functools
+import reprlib
 from collections.abc import Mapping
 from typing import Any
 
@@ -25,7 +26,7 @@ from pullback.onnx.values import LARGEST_ON_HOST, ChannelsLast, Form
 # These say what is wrong with an input or a transform, and so keep their type.
 _KEPT_ERRORS = (
     *(pb.AxisError, pb.ShapeError, pb.DtypeError, pb.DeviceError, pb.NoValueError),
-    *(pb.DerivativeError, IndexError),
+    *(pb.DerivativeError, ModelError),
 )
 
 
@@ -50,9 +51,7 @@ class Program:
             except UnsupportedError:
                 raise
             except Exception as error:
-                kind = next((k for k in _KEPT_ERRORS if isinstance(error, k)), ModelError)
-                node, cause = step.node, str(error).removeprefix("onnx: ")
-                raise kind(f"onnx: {node.op} {node.name or node.outputs[0]!r}: {cause}") from error
+                raise _explained(error, step.node, scope) from error
             for name in step.last_use:
                 del scope[name]
         return [scope[name] for name in self.graph.outputs]
@@ -64,6 +63,9 @@ class _Step:
         self.last_use: set[str] = set()
         self.programs = {key: Program(graph) for key, graph in node.graphs.items()}
         self.pure, self.elementwise = node.function in PURE, node.function in ELEMENTWISE
+        self.only_tensors = [
+            i for i, name in enumerate(node.inputs) if name and i not in node.containers
+        ]
         # Small constants, moved to the device once.
         self.placed = {
             i: pb.asarray(constants[name])
@@ -77,6 +79,9 @@ class _Step:
     def run(self, scope: dict[str, Any]) -> None:
         node = self.node
         inputs = [scope[name] if name else None for name in node.inputs]
+        for i in self.only_tensors:
+            if inputs[i] is None or type(inputs[i]) is list:
+                raise ModelError(f"its input {i} must be a tensor")
         if self.pure and all(x is None or type(x) is np.ndarray for x in inputs):
             results = self._on_host(inputs)
         elif self.elementwise and any(type(x) is ChannelsLast for x in inputs):
@@ -124,6 +129,24 @@ class _Step:
         if all(type(y) is np.ndarray for y in results):
             self.remembered = key, results
         return results
+
+
+def _explained(error: Exception, node: Node, scope: Mapping[str, Any]) -> Exception:
+    """Ops leave it to this to say what they were given, and need not check each count and rank."""
+    kind: type[Exception] | None = next((k for k in _KEPT_ERRORS if isinstance(error, k)), None)
+    cause = str(error).removeprefix("onnx: ")
+    if kind is None:
+        kind = next((k for k in (MemoryError, IndexError) if isinstance(error, k)), ModelError)
+        if kind is ModelError:
+            cause = f"its inputs and attributes do not fit together: {cause}"
+    label = f"{node.op} {node.name or next(filter(None, node.outputs), '')!r}"
+    given = [values.described(scope.get(name) if name else None) for name in node.inputs[:16]]
+    given += [
+        f"{key}={reprlib.repr(value)}"
+        for key, value in node.attributes.items()
+        if isinstance(value, int | float | str | tuple) and key not in ("opset", "outputs")
+    ]
+    return kind(f"onnx: {label}: {cause}\n{label} was given: {', '.join(given) or 'nothing'}")
 
 
 def _in_form(value: Any, form: Form) -> Any:

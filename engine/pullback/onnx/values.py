@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 import pullback as pb
 from pullback.core import settings
 from pullback.core.dtypes import Dtype, is_half
+from pullback.core.spec import as_axis
 from pullback.core.tensor import Tensor
 
 # In elements. Anything larger describes no shape, and belongs on the device.
@@ -87,6 +88,13 @@ def as_image(value: Any) -> Tensor:
     return pb.moveaxis(as_tensor(value), 1, -1)
 
 
+def described(value: Any) -> str:
+    if value is None or type(value) is list:
+        return "nothing" if value is None else f"a sequence of {len(value)}"
+    shown = isinstance(value, np.ndarray) and value.size <= 8
+    return f"{value.dtype}{list(value.shape)}" + (f" = {value.tolist()}" if shown else "")
+
+
 def is_number(value: Any) -> bool:
     return isinstance(value, np.ndarray) and not value.ndim and value.dtype.kind == "f"
 
@@ -110,9 +118,7 @@ def ints(value: Any) -> Ints:
 
 
 def axis_of(axis: Any, ndim: int) -> int:
-    if not -ndim <= axis < ndim:
-        raise pb.AxisError(f"there is no axis {axis} among {ndim}")
-    return int(axis) % ndim
+    return as_axis("onnx", axis, ndim)
 
 
 def along(x: Any, axis: int, ndim: int) -> Any:

@@ -33,6 +33,7 @@ def _add(node: Node) -> Step:
 
 @converts("SUB")
 def _subtract(node: Node) -> Step:
+    """Not an addition with a negated multiplier, whose ties would round the other way."""
     numbers = _addition(node).numbers
 
     def term(x: Tensor, name: str) -> Tensor:
@@ -52,7 +53,8 @@ def _multiply(node: Node) -> Step:
     def product(first: Tensor, second: Tensor) -> Tensor:
         return (first.astype("int32") - a.zero_point) * (second.astype("int32") - b.zero_point)
 
-    multiplier = multiplier_of("MUL", float(a.scale) * float(b.scale) / float(y.scale))
+    a_scale, b_scale, y_scale = (quantization(each).scale for each in (a, b, y))
+    multiplier = multiplier_of("MUL", a_scale * b_scale / y_scale)
     numbers = {"a_offset": -a.zero_point, "b_offset": -b.zero_point, **multiplier._asdict()}
     return _rescaled(node, product, numbers)
 

@@ -53,9 +53,9 @@ def convert(network: Network, device: Device) -> tuple[Layer, ...]:
 
 def _check_size(network: Network) -> None:
     """Each use of a constant counts, since each layer lays its weights out afresh."""
-    sizes = [tensor.size for tensor in network.inputs.values()]
+    sizes = [tensor._nbytes for tensor in network.inputs.values()]
     for operator in network.operators:
-        sizes += [tensor.size for tensor in operator.outputs]
+        sizes += [tensor._nbytes for tensor in operator.outputs]
         sizes += [x.data.nbytes for x in operator.inputs if x and x.data is not None]
     if sum(sizes) > MOST_BYTES:
         raise ValueError(f"its tensors take {sum(sizes):,} bytes, over the limit of {MOST_BYTES:,}")

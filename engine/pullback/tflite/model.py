@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pullback.core import convert, settings
+from pullback.core import binding, convert, settings
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.devices import Device
-from pullback.errors import DeviceError, DtypeError, ShapeError
+from pullback.errors import DtypeError, ShapeError
 from pullback.graph.graph import make_graph
 from pullback.graph.jit import jit as compiled
 from pullback.ops.creation import asarray
@@ -132,19 +132,7 @@ class Model:
         return values
 
     def _bind(self, inputs: Sequence[Any], named: dict[str, Any]) -> list[Tensor]:
-        takes = f"{self._name}: takes the inputs {self._names}"
-        if len(inputs) > len(self._names):
-            raise TypeError(f"{takes}, but got {len(inputs)}")
-        given = dict(zip(self._names, inputs, strict=False))
-        for key, value in named.items():
-            name = key if key in self._names else self._aliases.get(key)
-            if name is None:
-                raise TypeError(f"{takes}, and none named {key!r}")
-            if name in given:
-                raise TypeError(f"{takes}, but got {name!r} twice")
-            given[name] = value
-        if len(given) < len(self._names):
-            raise TypeError(f"{takes}, but lacks {[n for n in self._names if n not in given]}")
+        given = binding.by_name(self._name, self._names, inputs, named, aliases=self._aliases)
         pairs = zip(self._names, self.inputs, strict=True)
         return [self._checked(name, wanted, given[name]) for name, wanted in pairs]
 
@@ -152,8 +140,7 @@ class Model:
         what = f"{self._name}: the input {name!r}"
         with settings.device(self.device):
             x = convert.tensor(what, value)
-        if x.device is not self.device:
-            raise DeviceError(f"{what} is on {x.device}, but the model on {self.device}")
+        binding.require_device(what, x, self.device)
         if x.dtype != wanted.dtype:
             advice = ""
             if x._spec.inexact and len(wanted.scales) == 1:

@@ -73,7 +73,7 @@ def _pack(node: Node) -> Step:
     axis = node.option("axis")
     return Step(
         lambda *xs: np.stack(xs, axis) if _on_host(xs) else shape.stack(xs, axis=axis),
-        node.inputs(ANY),
+        node.parts(ANY),
     )
 
 

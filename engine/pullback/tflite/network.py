@@ -45,6 +45,10 @@ class TensorInfo:
         return math.prod(self.shape)
 
     @property
+    def _nbytes(self) -> int:
+        return self.size * {"float32": 4, "int32": 4, "int64": 8}.get(self.dtype, 1)
+
+    @property
     def scale(self) -> np.float32:
         return self._only(self.scales)
 

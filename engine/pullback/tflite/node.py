@@ -53,10 +53,14 @@ class Node:
             raise Unsupported(f"{len(found.shape)} axes in input {position}, not {ndim}")
         return found
 
-    def inputs(self, dtypes: Sequence[str]) -> list[TensorInfo]:
-        """One or more, of one dtype."""
+    def parts(self, dtypes: Sequence[str]) -> list[TensorInfo]:
+        """One or more, of one dtype, whose values together are those of the output."""
         first = self.input(0, dtypes)
-        return [self.input(i, [first.dtype]) for i in range(len(self.operator.inputs))]
+        found = [self.input(i, [first.dtype]) for i in range(len(self.operator.inputs))]
+        # Indices are joined at load, before the shape of the result is compared with the file's.
+        if (size := sum(x.size for x in found)) != (wanted := self.output(first.dtype).size):
+            raise Unsupported(f"{size:,} values in its inputs and {wanted:,} in its output")
+        return found
 
     def constant(self, position: int, dtypes: Sequence[str] = INDICES, ndim: int = -1) -> Array:
         data = self.input(position, dtypes, ndim).data

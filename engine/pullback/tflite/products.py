@@ -1,11 +1,12 @@
 """The operators that have weights or a window."""
 
+import math
 from typing import Any
 
 from pullback import quant
 from pullback.core.tensor import Tensor
 from pullback.errors import ShapeError
-from pullback.tflite.network import LARGEST_WINDOW, Array, Unsupported
+from pullback.tflite.network import LARGEST_WINDOW, MOST_VALUES, Array, Unsupported
 from pullback.tflite.node import Node, Step, converts, quantization, step_of
 
 
@@ -91,4 +92,8 @@ def _sliding(node: Node, size: Any, dilation: Any = (1, 1)) -> dict[str, Any]:
         raise Unsupported(f"a window of {tuple(size)}, stride {stride} and dilation {dilation}")
     if padding not in (0, 1):
         raise Unsupported(f"padding number {padding}")
+    batch, *image, channels = node.input(0).shape
+    padded = batch, *(side + span - 1 for side, span in zip(image, spans, strict=True)), channels
+    if not padding and math.prod(padded) > MOST_VALUES:
+        raise Unsupported(f"a padded input of shape {padded}, over {MOST_VALUES:,} values")
     return {"stride": stride, "padding": "valid" if padding else "same"}

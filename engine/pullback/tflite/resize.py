@@ -29,6 +29,10 @@ class _Grid(NamedTuple):
             raise Unsupported("both aligned corners and half-pixel centres")
         return grid
 
+    def axes(self, x: Tensor) -> list[tuple[int, int]]:
+        """With their new sizes, in the order that keeps the image between the two steps small."""
+        return sorted(enumerate(self.size, 1), key=lambda each: each[1] / x.shape[each[0]])
+
     def spans(self, old: int, new: int) -> tuple[int, int]:
         ends = int(self.corners and new > 1)
         return old - ends, new - ends
@@ -53,7 +57,7 @@ def _nearest(node: Node) -> Step:
     grid = _Grid.of(node)
 
     def run(x: Tensor) -> Tensor:
-        for axis, new in enumerate(grid.size, 1):
+        for axis, new in grid.axes(x):
             places = grid.places(x.shape[axis], new).astype("float64") + 0.5 * grid.corners
             x = take(x, np.minimum(places, x.shape[axis] - 1).astype("int64"), axis=axis)
         return x
@@ -70,7 +74,7 @@ def _bilinear(node: Node) -> Step:
 
     def run(x: Any) -> Tensor:
         x = x.astype("int32")
-        for axis, new in enumerate(grid.size, 1):
+        for axis, new in grid.axes(x):
             first, second = (
                 take(x, pixels, axis=axis) * weights.astype("int32").reshape(-1, *[1] * (3 - axis))
                 for pixels, weights in grid.taps(x.shape[axis], new)

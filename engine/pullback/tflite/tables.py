@@ -131,7 +131,7 @@ def _hard_swish(node: Node, x: TensorInfo, y: TensorInfo, centered: Array) -> An
 @converts("CONCATENATION")
 def _concatenation(node: Node) -> Step:
     """The older uint8 models leave it to bring their inputs to the output's scale."""
-    inputs, axis = node.inputs(ANY), node.option("axis")
+    inputs, axis = node.parts(ANY), node.option("axis")
     y = node.output(inputs[0].dtype)
     if node.activation():
         raise Unsupported("a fused activation")

@@ -37,7 +37,7 @@ _UNARY: dict[str, Function] = {
     "Neg": pb.negative,
     "Not": pb.logical_not,
     "Reciprocal": pb.reciprocal,
-    "Relu": nn.relu,
+    "Relu": lambda x: nn.relu(x).astype(x.dtype),
     "Round": pb.round,
     "Sigmoid": nn.sigmoid,
     "Sign": pb.sign,
@@ -69,7 +69,7 @@ _BINARY: dict[str, Function] = {
 
 def _unary(function: Function) -> Function:
     def unary(x: Tensor) -> Tensor:
-        return function(x).astype(x.dtype) if function is nn.relu else function(x)
+        return function(x)
 
     return unary
 
@@ -167,6 +167,5 @@ def cast(x: Tensor, *, to: Type, saturate: int = 1, round_mode: str = "up") -> T
 @op("CastLike")
 def cast_like(x: Raw, like: Raw, *, saturate: int = 1, round_mode: str = "up") -> Any:
     if isinstance(x, np.ndarray):
-        with np.errstate(all="ignore"):
-            return x.astype(like.dtype)
+        return x.astype(like.dtype)
     return as_tensor(x).astype(like.dtype)

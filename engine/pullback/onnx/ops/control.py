@@ -10,8 +10,8 @@ import pullback as pb
 from pullback.core import interpreter
 from pullback.core.tensor import Tensor
 from pullback.graph.trace import Trace
-from pullback.onnx.limits import checked_steps
-from pullback.onnx.table import op
+from pullback.onnx.limits import checked_steps, repeated
+from pullback.onnx.table import Function, op
 from pullback.onnx.values import Ints, Raw, Subgraph, as_host, as_tensor, if_known
 
 # A compiled loop that may stop early can be differentiated if it is a scan of all its steps.
@@ -20,6 +20,15 @@ LONGEST_SCAN_THAT_STOPS = 1024
 
 def _tensors(values: Sequence[Any]) -> list[Any]:
     return list(map(as_tensor, values))
+
+
+def _is_traced() -> bool:
+    return any(isinstance(each, Trace) for each in interpreter.stack())
+
+
+def _scan(advance: Function, state: list[Any], rows: Any, steps: int) -> tuple[Any, Any]:
+    with repeated(steps if _is_traced() else 1):
+        return pb.scan(advance, state, rows)
 
 
 @op("If", pure=False)
@@ -41,9 +50,8 @@ def if_(condition: Raw, *, then_branch: Subgraph, else_branch: Subgraph) -> tupl
 def loop(
     trips: Raw = None, going: Raw = None, *state: Raw, body: Subgraph, outputs: int
 ) -> tuple[Any, ...]:
-    traced = any(isinstance(each, Trace) for each in interpreter.stack())
     loop = _Loop(trips, going, list(state), body, outputs - len(state))
-    if traced and not any(x is None or type(x) is list for x in state):
+    if _is_traced() and not any(x is None or type(x) is list for x in state):
         try:
             return loop.as_one_op()
         except (pb.NoValueError, pb.ShapeError):
@@ -62,6 +70,8 @@ class _Loop:
 
     def step(self, i: Any, going: Any, state: list[Any]) -> tuple[Any, list[Any], list[Any]]:
         verdict, *rest = self.body(i, going, *state)
+        if verdict is None or type(verdict) is list:
+            raise TypeError("the first output of its body must be a tensor")
         return verdict if self.may_stop else going, rest[: len(state)], rest[len(state) :]
 
     def step_by_step(self) -> tuple[Any, ...]:
@@ -69,28 +79,35 @@ class _Loop:
         for i in itertools.count() if self.trips is None else range(as_host(self.trips).item()):
             if not as_host(going).item():
                 break
-            checked_steps(i + 1)
+            checked_steps(1)
             going, state, row = self.step(np.array(i, np.int64), going, state)
             rows.append(row)
         if rows or not self.stacks:
             return *state, *(pb.stack(_tensors(column)) for column in zip(*rows, strict=True))
-        return *state, *self.scanned(0)[len(state) :]
+        # With no steps, only a trace of the body gives the shapes of the empty stacks.
+        try:
+            return *state, *self.scanned(0)[len(state) :]
+        except pb.NoValueError:
+            return *state, *self.scanned(0, number=np.array(0, np.int64))[len(state) :]
 
-    def scanned(self, trips: int) -> tuple[Any, ...]:
+    def scanned(self, trips: int, number: Any = None) -> tuple[Any, ...]:
+        """A `number` stands in for that of the step, for a body that needs it on the host."""
+
         def advance(state: list[Any], i: Tensor) -> tuple[list[Any], list[Any]]:
-            going, state, row = self.step(i, np.array(True), state)
+            going, state, row = self.step(i if number is None else number, np.array(True), state)
             if trips and not as_host(going).item():
                 raise pb.NoValueError("the loop stops early")
             return _tensors(state), _tensors(row)
 
-        state, stacks = pb.scan(advance, _tensors(self.state), pb.arange(checked_steps(trips)))
+        checked_steps(max(trips, 1))  # the body is traced even for no trips
+        state, stacks = _scan(advance, _tensors(self.state), pb.arange(trips), trips)
         return *state, *stacks
 
     def as_one_op(self) -> tuple[Any, ...]:
         known = None if self.trips is None else if_known(self.trips)
         trips = None if known is None else max(known.item(), 0)
         if trips is not None and (self.stacks or not self.may_stop):
-            return self.scanned(trips * as_host(self.going).item())
+            return self.scanned(trips if as_host(self.going).item() else 0)
         if self.stacks:
             raise pb.NoValueError("the length of its outputs depends on the data")
         last = pb.iinfo(pb.int64).max if self.trips is None else as_tensor(self.trips).reshape(())
@@ -101,6 +118,7 @@ class _Loop:
 
         start = [pb.zeros((), pb.int64), as_tensor(self.going).reshape(()), *_tensors(self.state)]
         bound = trips if trips is not None and trips <= LONGEST_SCAN_THAT_STOPS else None
+        checked_steps(1)  # the others are not known yet
         end = pb.while_loop(lambda now: now[1] & (now[0] < last), advance, start, max_steps=bound)
         return tuple(end[2:])
 
@@ -128,7 +146,6 @@ def scan(
 
     given = settings(inputs[carried:], scan_input_axes, scan_input_directions)
     rows = [pb.moveaxis(x, axis, 0)[:: -1 if back else 1] for x, axis, back in given]
-    checked_steps(len(rows[0]))
-    state, stacks = pb.scan(advance, list(inputs[:carried]), rows)
+    state, stacks = _scan(advance, list(inputs[:carried]), rows, checked_steps(len(rows[0])))
     made = settings(stacks, scan_output_axes, scan_output_directions)
     return *state, *(pb.moveaxis(y[:: -1 if back else 1], 0, axis) for y, axis, back in made)

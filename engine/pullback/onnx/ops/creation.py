@@ -7,6 +7,7 @@ import numpy as np
 
 import pullback as pb
 from pullback.core.tensor import Tensor
+from pullback.onnx.errors import ModelError
 from pullback.onnx.limits import checked_shape
 from pullback.onnx.table import op
 from pullback.onnx.values import Fixed, Host, Ints, Raw, Type, along, axis_of, ints
@@ -21,12 +22,13 @@ def constant(
     value_int: int | None = None,
     value_ints: Ints | None = None,
 ) -> Any:
+    given = [x for x in (value, value_float, value_floats, value_int, value_ints) if x is not None]
+    if len(given) != 1:
+        raise ModelError(f"it needs one value, and has {len(given)}")
     if value_float is not None or value_floats is not None:
         return np.array(value_float if value_floats is None else value_floats, np.float32)
     if value_int is not None or value_ints is not None:
         return np.array(value_int if value_ints is None else value_ints, np.int64)
-    if value is None:
-        raise ValueError("it has no value")
     return value
 
 

@@ -93,7 +93,8 @@ def average_pool(
         count_include_pad = 0
     if _is_plain(x, axes):
         return _tuned(nn.avg_pool2d, x, axes, count_include_pad=bool(count_include_pad))
-    counts = patches(pb.ones((1, *x.shape[1:-1], 1), x.dtype), axes, count_include_pad).sum(axis=-2)
+    ones = pb.ones((1, *x.shape[1:-1], 1), x.dtype)
+    counts = patches(ones, axes, int(bool(count_include_pad))).sum(axis=-2)
     return ChannelsLast(patches(x, axes, 0).sum(axis=-2) / counts)
 
 

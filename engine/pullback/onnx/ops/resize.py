@@ -68,7 +68,7 @@ def _targets(old: list[int], scales: Array | None, sizes: Array | None, policy: 
     if has_scales == has_sizes:
         raise ValueError("it needs either scales or sizes")
     if scales is not None and has_scales:
-        if not np.all((scales > 0) & np.isfinite(scales)):
+        if scales.dtype.kind == "c" or not np.all((scales > 0) & np.isfinite(scales)):
             raise ValueError(f"the scales {scales.tolist()} must be positive")
         # In float32, where 10 * 0.7 is 7.
         return [int(s * n) for n, s in zip(old, scales, strict=True)], scales.tolist()

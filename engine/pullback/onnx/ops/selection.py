@@ -60,6 +60,5 @@ def non_max_suppression(
                 low[best], low[batch, left]
             )
             shared = np.prod(np.maximum(sides, 0), axis=-1)
-            with np.errstate(invalid="ignore"):
-                left = left[~(shared / (areas[best] + areas[batch, left] - shared) > allowed)]
+            left = left[~(shared / (areas[best] + areas[batch, left] - shared) > allowed)]
     return pb.asarray(np.array(chosen, np.int64).reshape(-1, 3))

@@ -12,11 +12,15 @@ from pullback.onnx.table import op
 from pullback.onnx.values import Host, Raw, Subgraph, Type, axis_of, ints
 
 
+def _sequence(value: Any) -> list[Any]:
+    if type(value) is not list:
+        raise TypeError("its first input must be a sequence")
+    return value
+
+
 def _position(items: list[Any], given: Host | None, last: int) -> int:
     position = last if given is None else given.item()
-    if type(items) is not list:
-        raise TypeError("its input is not a sequence")
-    if not -len(items) <= position <= last:
+    if not -len(_sequence(items)) <= position <= last:
         raise IndexError(f"there is no position {position} in a sequence of {len(items)}")
     return position + len(items) if position < 0 else position
 
@@ -33,7 +37,7 @@ def construct(*items: Raw) -> list[Any]:
 
 @op("SequenceLength")
 def length(items: Raw) -> Any:
-    return np.array(len(items), np.int64)
+    return np.array(len(_sequence(items)), np.int64)
 
 
 @op("SequenceAt")
@@ -55,7 +59,7 @@ def erase(items: Raw, position: Host | None = None) -> list[Any]:
 
 @op("ConcatFromSequence")
 def concat(items: list[Tensor], *, axis: int, new_axis: int = 0) -> Tensor:
-    return (pb.stack if new_axis else pb.concat)(items, axis=axis)
+    return (pb.stack if new_axis else pb.concat)(_sequence(items), axis=axis)
 
 
 @op("SplitToSequence")
@@ -65,6 +69,8 @@ def split(
     if sizes is not None and sizes.ndim:
         return pieces(x, ints(sizes), axis)
     each = 1 if sizes is None else sizes.item()
+    if each < 1:
+        raise pb.ShapeError(f"cannot split into pieces of size {each}")
     count, rest = divmod(x.shape[axis_of(axis, x.ndim)], each)
     found = pieces(x, (each,) * checked_steps(count) + (rest,) * bool(rest), axis)
     return found if keepdims or sizes is not None else [pb.squeeze(y, axis=axis) for y in found]
@@ -73,6 +79,7 @@ def split(
 @op("SequenceMap", pure=False)
 def map_(items: Raw, *others: Raw, body: Subgraph, outputs: int) -> tuple[list[Any], ...]:
     columns = (x if type(x) is list else [x] * len(items) for x in others)
+    checked_steps(len(_sequence(items)))
     rows = [body(*arguments) for arguments in zip(items, *columns, strict=True)]
     return tuple([row[i] for row in rows] for i in range(outputs))
 

@@ -49,6 +49,7 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Tensor:
+    x = x[..., None] if x.ndim == 2 else x  # a real signal, as ONNX Runtime also takes it
     size = length.item() if length is not None else x.shape[1] if window is None else window.size
     count, size = checked_shape([(x.shape[1] - size) // step.item() + 1, size])
     frames = _joined(x)[:, pb.arange(count)[:, None] * step.item() + pb.arange(size)]
