@@ -1,0 +1,106 @@
+"""The tiny models of tests/tflite with changed fields, loaded, called, traced and printed."""
+
+import contextlib
+import io
+
+import numpy as np
+
+import pullback as pb
+from pullback.cli import inspect
+from tests.stress.fuzzing.damage import FLOATS, damaged, edit, edit_integers, integer
+from tests.tflite.tflite_cases import CASES, Draft
+from tests.tflite.tflite_files import noise
+
+DTYPES = ["int8", "uint8", "int16", "int32", "int64", "float32", "bool", "string"]
+KINDS = sorted(pb.tflite.node.CONVERTERS)
+# A larger model is valid, but may need more than the cap.
+MOST_VALUES_TO_RUN = 1 << 21
+
+
+def change_tensor(rng, draft):
+    slot = rng.choice(draft.tensors)
+    shape = list(slot.shape)
+    edit_integers(rng, shape, 32)
+    changes = [
+        {"shape": shape},
+        {"dtype": rng.choice(DTYPES)},
+        {"scale": rng.choice([*FLOATS, None, [], [0.1, 0.2]])},
+        {"zero_point": integer(rng, slot.zero_point)},
+        {"axis": integer(rng, slot.axis, 32)},
+        {"data": None if slot.data is not None else np.zeros(4, "uint8")},
+        {"free_batch": True},
+    ]
+    if slot.data is not None and slot.dtype == "int32":
+        values = slot.data.ravel().tolist()
+        edit_integers(rng, values, 32)
+        shape = slot.shape if len(values) == slot.data.size else (len(values),)
+        changes += [{"data": np.array(values, "int32"), "shape": shape}] * 7
+    draft.tensors[slot.index] = slot._replace(**rng.choice(changes))
+
+
+def change_operator(rng, draft):
+    number = rng.randrange(len(draft.operators))
+    kind, inputs, outputs, table, options = draft.operators[number]
+    stranger = draft.tensors[0]._replace(index=integer(rng, len(draft.tensors), 32))
+    match rng.randrange(8):
+        case 0:
+            kind = rng.choice(KINDS)
+        case 1 | 2:
+            slots = rng.choice([inputs, inputs, outputs])
+            edit(rng, slots, lambda _: rng.choice([*draft.tensors, None, stranger]))
+        case 3:
+            table, options = rng.choice([None, "Conv2D", "Pool2D", "Reshape", "Softmax"]), {}
+        case _ if options:
+            key = rng.choice([*options])
+            options[key] = changed_option(rng, key, options[key])
+    draft.operators[number] = kind, inputs, outputs, table, options
+
+
+def changed_option(rng, key, value):
+    if isinstance(value, np.ndarray):
+        edit_integers(rng, values := value.tolist(), 32)
+        return np.array(values, "int32")
+    if isinstance(value, bool | float):
+        return not value if type(value) is bool else rng.choice(FLOATS)
+    return integer(rng, value, 8 if key.endswith(("padding", "function", "type")) else 32)
+
+
+def change_size(rng, draft):
+    """Wherever it stands in a shape, so that the model often stays consistent."""
+    old = rng.choice(draft.inputs[0].shape or [1])
+    new = rng.choice([0, 1, 2, 33, 1025, 1 << 16])
+    for i, slot in enumerate(draft.tensors):
+        if slot.data is None:
+            draft.tensors[i] = slot._replace(shape=[new if n == old else n for n in slot.shape])
+
+
+def case(rng, path, compiled=False):
+    draft = Draft(rng.choice(["int8", "uint8"]), rng.randrange(100))
+    CASES[rng.choice(sorted(CASES))](draft)
+    outputs = list(draft.operators[-1][2])
+    if rng.random() < 0.2:
+        path.write_bytes(damaged(rng, draft.write(path).read_bytes()))
+    else:
+        for _ in range(rng.choice([1, 1, 2, 3])):
+            rng.choice([change_tensor, change_operator, change_size])(rng, draft)
+        draft.write(path, outputs)
+    printed = rng.random() < 0.1
+
+    def read():
+        model = pb.tflite.load(path, jit=compiled)
+        if printed:
+            with contextlib.redirect_stdout(io.StringIO()):
+                inspect.run(path, model.device, [], None, everything=False)
+        tensors = [*model.inputs, *(y for layer in model.layers for y in layer.outputs)]
+        if sum(x.size for x in tensors) <= MOST_VALUES_TO_RUN:
+            inputs = [noise(draft.rng, x.shape, x.dtype) for x in model.inputs]
+            found = [(y.shape, y.numpy().dtype) for y in model(*inputs)]
+            assert found == [(y.shape, y.dtype) for y in model.outputs]
+            model.trace(*inputs)
+
+    return read
+
+
+def is_clear(error):
+    """What loads also runs, at the shapes that it declares."""
+    return type(error) is ValueError and str(error).startswith("tflite.load: ")
