@@ -143,9 +143,15 @@ def test_a_small_file_cannot_ask_for_a_huge_tensor(nodes):
         pb.onnx.load(proto)(normal(1, 1))
 
 
-def test_an_endless_loop_is_stopped():
-    with pytest.raises(ModelError, match="more than max_steps, which is 50"):
-        pb.onnx.load(builders.doubling(), max_steps=50)(2**62, [0.0, 0.0])
+@pytest.mark.parametrize("wrap", [lambda f: f, pb.jit], ids=["eager", "jit"])
+def test_an_endless_loop_is_stopped(wrap, device):
+    with pb.kernels("reference"):
+        doubling = wrap(pb.onnx.load(builders.doubling(), max_steps=50))
+        zeros = pb.zeros(2)
+        assert doubling(pb.asarray(50), zeros)[0].tolist() == [0, 0]
+        for trips in 2**62, pb.asarray(51):
+            with pytest.raises(ModelError, match="51 steps are more than max_steps, which is 50"):
+                doubling(trips, zeros)
 
 
 def nested_loops(depth):

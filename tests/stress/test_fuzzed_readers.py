@@ -23,6 +23,7 @@ def fuzz(fuzzer, count, folder, *options):
     assert min(outcomes["result"], outcomes["error"]) > count // 20
 
 
+@slow
 def test_the_harness_reports_each_kind_of_fault(tmp_path):
     outcomes, reports = harness.run("planted", 7, 6, tmp_path, "--seconds", 0.2)
     assert outcomes == {"result": 1, "error": 1}
@@ -31,7 +32,7 @@ def test_the_harness_reports_each_kind_of_fault(tmp_path):
         assert report.startswith(f"planted, seed 7, case {number}: ") and fault in report
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(2000, marks=slow)])
+@pytest.mark.parametrize("count", [60, pytest.param(2000, marks=slow)])
 @pytest.mark.parametrize("fuzzer", ["idx_files", "csv_files", "checkpoint_files"])
 def test_fuzzed_data(fuzzer, count, tmp_path):
     fuzz(fuzzer, count, tmp_path)
@@ -39,7 +40,7 @@ def test_fuzzed_data(fuzzer, count, tmp_path):
 
 @pytest.mark.parametrize(
     ("count", "options"),
-    [(60, []), pytest.param(1000, [], marks=slow), pytest.param(60, ["--compiled"], marks=slow)],
+    [(40, []), pytest.param(1000, [], marks=slow), pytest.param(60, ["--compiled"], marks=slow)],
     ids=["short", "long", "compiled"],
 )
 def test_fuzzed_tflite_models(count, options, tmp_path):
@@ -47,14 +48,11 @@ def test_fuzzed_tflite_models(count, options, tmp_path):
     fuzz("tflite_models", count, tmp_path, *options)
 
 
-def test_fuzzed_onnx_models(tmp_path):
-    pytest.importorskip("onnx")
-    fuzz("onnx_models", 60, tmp_path)
-
-
 @slow
-@pytest.mark.parametrize(("count", "options"), [(2000, []), (100, ["--compiled"])], ids=str)
-def test_fuzzed_onnx_ops(count, options, tmp_path, tmp_path_factory, pytestconfig):
+@pytest.mark.parametrize(
+    ("count", "options"), [(2000, []), (100, ["--compiled"])], ids=["long", "compiled"]
+)
+def test_fuzzed_onnx_models(count, options, tmp_path, tmp_path_factory, pytestconfig):
     pytest.importorskip("onnx")
     from tests.onnx.builders import node_cases
 

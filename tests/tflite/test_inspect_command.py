@@ -81,7 +81,7 @@ def test_several_inputs(tmp_path):
         ("m.tflite --input cut.npy --dump out", "cut.npy is not a whole .npy file"),
         ("m.tflite --input objects.npy --dump out", "objects.npy is not a whole .npy file"),
         ("m.tflite --input floats.npy --dump out", "must be int8, not float64"),
-        ("m.tflite --input x.npy --input x.npy --dump out", "but got 2"),
+        ("m.tflite --input x.npy --input x.npy --dump out", "2 are given"),
         ("m.tflite --device tpu", "tpu"),
     ],
 )
@@ -94,3 +94,12 @@ def test_bad_input(tmp_path, capsys, arguments, message):
     printed = capsys.readouterr()
     assert printed.err.startswith("pullback inspect: ") and message in printed.err
     assert not printed.out and not (tmp_path / "out").exists()
+
+
+def test_an_input_whose_header_lost_a_bracket(tmp_path, capsys):
+    (x,) = build("relu", "int8", tmp_path / "m.tflite").examples()
+    np.save(path := tmp_path / "x.npy", x)
+    path.write_bytes(path.read_bytes().replace(b"}", b" ", 1))
+    arguments = [tmp_path / "m.tflite", "--input", path, "--dump", tmp_path / "out"]
+    assert main(["inspect", *map(str, arguments)]) == 2
+    assert "x.npy is not a whole .npy file" in capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import json
 import textwrap
+import tokenize
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -39,7 +40,7 @@ def _read_array(path: Path) -> Any:
     try:
         # Mapping it checks the header against the size of the file before anything is allocated.
         return np.array(np.lib.format.open_memmap(path, "r"))
-    except (ValueError, EOFError, OverflowError) as error:
+    except (ValueError, EOFError, OverflowError, tokenize.TokenError) as error:
         raise ValueError(f"{path} is not a whole .npy file of numbers: {error}") from None
 
 

@@ -2,14 +2,16 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from pullback.core.interpreter import Interpreter, Params, as_tuple
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor
+from pullback.graph.control import cond, while_loop
 from pullback.onnx.errors import ModelError
 
 MOST_AXES = 32
@@ -62,9 +64,28 @@ def checked_steps(steps: int) -> int:
     """Counts them with all the others of the call, since loops within loops multiply."""
     account = _current()
     account.steps += steps * account.repeats
-    if account.steps > (most := account.limits.max_steps):
-        raise ModelError(f"{account.steps} steps are more than max_steps, which is {most}")
+    _require_within(account.steps, most=account.limits.max_steps)
     return steps
+
+
+def _require_within(steps: Any, *, most: int, name: str = "") -> Any:
+    if steps > most:
+        raise ModelError(f"{name}{steps} steps are more than max_steps, which is {most}")
+    return steps
+
+
+_within_op = Op("onnx_steps_within", lambda steps, **_: steps, reference=_require_within)
+_within_op._checks_values = True
+
+
+def bounded_while(test: Callable[..., Tensor], body: Callable[..., Any], state: list[Any]) -> Any:
+    """A `while_loop` whose first value counts its steps, which only the compiled code will know."""
+    most = _current().limits.max_steps
+    end = while_loop(lambda now: test(now) & (now[0] <= most), body, state)
+    # In a branch, so that a GPU waits for the check only when it fails.
+    refuse = functools.partial(_within_op, most=most, name="onnx: Loop: ")
+    cond(end[0] > most, refuse, lambda steps: steps, end[0])
+    return end
 
 
 @contextlib.contextmanager

@@ -39,7 +39,7 @@ def load(
     """
     limits = Limits(max_elements, max_steps)
     for name, limit in limits._asdict().items():
-        if not isinstance(limit, numbers.Real) or not limit > 0:
+        if not isinstance(limit, numbers.Real) or not float(limit) > 0:
             raise ValueError(f"onnx.load: {name} must be a positive number, not {limit!r}")
     try:
         with enforced(limits):

@@ -154,7 +154,8 @@ class _Reader:
             found.bind(*inputs, **attributes)
         except TypeError as error:
             raise ModelError(f"{label}: {error}") from None
-        schema = None if domain else self.schema_at(op, self.opsets[""])
+        newest = self.onnx.defs.onnx_opset_version()
+        schema = not domain and (self.schema_at(op, self.opsets[""]) or self.schema_at(op, newest))
         containers = _containers(schema, len(inputs)) if schema else range(len(inputs))
         return Node(op, proto.name, function, inputs, list(proto.output), attributes, containers)
 

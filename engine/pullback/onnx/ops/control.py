@@ -10,7 +10,7 @@ import pullback as pb
 from pullback.core import interpreter
 from pullback.core.tensor import Tensor
 from pullback.graph.trace import Trace
-from pullback.onnx.limits import checked_steps, repeated
+from pullback.onnx.limits import bounded_while, checked_steps, repeated
 from pullback.onnx.table import Function, op
 from pullback.onnx.values import Ints, Raw, Subgraph, as_host, as_tensor, if_known
 
@@ -112,14 +112,20 @@ class _Loop:
             raise pb.NoValueError("the length of its outputs depends on the data")
         last = pb.iinfo(pb.int64).max if self.trips is None else as_tensor(self.trips).reshape(())
 
+        def goes_on(now: list[Any]) -> Tensor:
+            return now[1] & (now[0] < last)
+
         def advance(now: list[Any]) -> list[Any]:
             going, state, _ = self.step(now[0], now[1], now[2:])
             return [now[0] + 1, as_tensor(going).reshape(()), *_tensors(state)]
 
         start = [pb.zeros((), pb.int64), as_tensor(self.going).reshape(()), *_tensors(self.state)]
-        bound = trips if trips is not None and trips <= LONGEST_SCAN_THAT_STOPS else None
         checked_steps(1)  # the others are not known yet
-        end = pb.while_loop(lambda now: now[1] & (now[0] < last), advance, start, max_steps=bound)
+        if trips is not None and trips <= LONGEST_SCAN_THAT_STOPS:
+            with repeated(trips):
+                end = pb.while_loop(goes_on, advance, start, max_steps=trips)
+        else:
+            end = bounded_while(goes_on, advance, start)
         return tuple(end[2:])
 
 
