@@ -1,16 +1,22 @@
 """Bounds on the memory and the time that a few bytes of a model can ask for."""
 
+import contextlib
+import dataclasses
+import functools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from pullback.core.interpreter import Interpreter, Params, as_tuple
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor
+from pullback.graph.control import cond, while_loop
 from pullback.onnx.errors import ModelError
 
 MOST_AXES = 32
+# Of graphs within graphs.
+MOST_DEPTH = 30
 
 
 class Limits(NamedTuple):
@@ -18,12 +24,35 @@ class Limits(NamedTuple):
     max_steps: int = 1 << 20
 
 
-LIMITS = ContextVar("onnx_limits", default=Limits())  # noqa: B039
+@dataclasses.dataclass
+class _Account:
+    """Of one load, or one call."""
+
+    limits: Limits
+    steps: int = 0
+    # How often the code that is being traced will run.
+    repeats: int = 1
+
+
+_account: ContextVar[_Account] = ContextVar("onnx_limits")
+
+
+def _current() -> _Account:
+    return _account.get(None) or _Account(Limits())
+
+
+@contextlib.contextmanager
+def enforced(limits: Limits) -> Iterator[None]:
+    token = _account.set(_Account(limits))
+    try:
+        yield
+    finally:
+        _account.reset(token)
 
 
 def checked_shape(sizes: Iterable[Any]) -> tuple[int, ...]:
     """An empty axis excuses no other, since indices are made for each axis on its own."""
-    shape, most = tuple(map(int, sizes)), LIMITS.get().max_elements
+    shape, most = tuple(map(int, sizes)), _current().limits.max_elements
     if len(shape) > MOST_AXES or min(shape, default=0) < 0:
         raise ModelError(f"{shape[: MOST_AXES + 1]} is not a valid shape")
     if math.prod(filter(None, shape)) > most:
@@ -32,9 +61,42 @@ def checked_shape(sizes: Iterable[Any]) -> tuple[int, ...]:
 
 
 def checked_steps(steps: int) -> int:
-    if steps > (most := LIMITS.get().max_steps):
-        raise ModelError(f"{steps} steps are more than max_steps, which is {most}")
+    """Counts them with all the others of the call, since loops within loops multiply."""
+    account = _current()
+    account.steps += steps * account.repeats
+    _require_within(account.steps, most=account.limits.max_steps)
     return steps
+
+
+def _require_within(steps: Any, *, most: int, name: str = "") -> Any:
+    if steps > most:
+        raise ModelError(f"{name}{steps} steps are more than max_steps, which is {most}")
+    return steps
+
+
+_within_op = Op("onnx_steps_within", lambda steps, **_: steps, reference=_require_within)
+_within_op._checks_values = True
+
+
+def bounded_while(test: Callable[..., Tensor], body: Callable[..., Any], state: list[Any]) -> Any:
+    """A `while_loop` whose first value counts its steps, which only the compiled code will know."""
+    most = _current().limits.max_steps
+    end = while_loop(lambda now: test(now) & (now[0] <= most), body, state)
+    # In a branch, so that a GPU waits for the check only when it fails.
+    refuse = functools.partial(_within_op, most=most, name="onnx: Loop: ")
+    cond(end[0] > most, refuse, lambda steps: steps, end[0])
+    return end
+
+
+@contextlib.contextmanager
+def repeated(times: int) -> Iterator[None]:
+    """Around the tracing of a loop's body, whose own steps then count so many times."""
+    account = _current()
+    before, account.repeats = account.repeats, account.repeats * max(times, 1)
+    try:
+        yield
+    finally:
+        account.repeats = before
 
 
 class SizeGuard(Interpreter):
