@@ -4,7 +4,7 @@
 
 Each step reads one token, and finds the keys and values of the earlier ones in a cache. The cache
 has a fixed size and the position is a tensor, so `jit` traces twice in all: for the prompt, and for
-a single token. It needs `pip install pullback[pretrained]`.
+a single token. It needs the extra `pretrained`.
 """
 
 import argparse

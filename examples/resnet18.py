@@ -4,7 +4,7 @@
     python examples/resnet18.py finetune pets/ --checkpoint pets.safetensors
     python examples/resnet18.py classify cat.jpg --checkpoint pets.safetensors
 
-`pets/` holds a folder of pictures for each class. It needs `pip install pullback[pretrained]`.
+`pets/` holds a folder of pictures for each class. It needs the extra `pretrained`.
 """
 
 import argparse

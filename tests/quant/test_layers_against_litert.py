@@ -157,7 +157,7 @@ def test_add(draw):
         a, b, output = (draw.quantization() for _ in range(3))
         given = [*zip(inputs, (a, b), strict=True)]
         expected = oracle("ADD", given, [], output, "AddOptions", fusedActivationFunction=trial % 4)
-        check(quant.Add(a, b, output, ACTIVATIONS[trial % 4]), inputs, expected)
+        check(quant.Add(a, b, output, activation=ACTIVATIONS[trial % 4]), inputs, expected)
 
 
 @pytest.mark.parametrize("axes", [(1, 2), (3,), (0, 2)])

@@ -24,9 +24,7 @@ def read(source: Any) -> Graph:
     try:
         import onnx
     except ImportError:
-        raise ImportError(
-            "onnx.load: needs the onnx package: pip install 'pullback[onnx]'"
-        ) from None
+        raise ImportError("onnx.load: needs the onnx package: pip install onnx") from None
     folder = None
     if isinstance(source, str | os.PathLike):
         path = Path(source)

@@ -24,7 +24,12 @@ class Add(Layer):
     """
 
     def __init__(
-        self, a: Quantization, b: Quantization, output: Quantization, *, activation: str | None = None
+        self,
+        a: Quantization,
+        b: Quantization,
+        output: Quantization,
+        *,
+        activation: str | None = None,
     ) -> None:
         super().__init__((a, b), output, activation)
         common = 2 * max(a.scale, b.scale)

@@ -23,7 +23,7 @@ def _pair(node: Node) -> tuple[TensorInfo, TensorInfo, TensorInfo]:
 
 def _addition(node: Node) -> quant.Add:
     a, b, y = map(quantization, _pair(node))
-    return quant.Add(a, b, y, node.activation())
+    return quant.Add(a, b, y, activation=node.activation())
 
 
 @converts("ADD")

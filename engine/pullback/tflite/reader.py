@@ -48,9 +48,7 @@ def schema() -> Any:
     try:
         return importlib.import_module("tflite")
     except ImportError as error:
-        raise ImportError(
-            "tflite.load: needs the tflite package: pip install 'pullback[tflite]'"
-        ) from error
+        raise ImportError("tflite.load: needs the tflite package: pip install tflite") from error
 
 
 @functools.cache

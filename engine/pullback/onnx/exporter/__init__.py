@@ -31,9 +31,7 @@ def export(graph: Graph, path: str | os.PathLike[str] | None = None) -> Any:
     try:
         import onnx  # noqa: F401
     except ImportError:
-        raise ImportError(
-            "onnx.export: needs the onnx package: pip install 'pullback[onnx]'"
-        ) from None
+        raise ImportError("onnx.export: needs the onnx package: pip install onnx") from None
     from pullback.onnx.exporter import model
 
     proto = model.translated(graph)
