@@ -27,7 +27,7 @@ def test_the_package_is_needed_only_to_load(path):
     code = "import sys; sys.modules['tflite'] = None; from pullback import *; tflite.load('m')"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert done.stderr.splitlines()[-1] == (
-        "ImportError: tflite.load: needs the tflite package: pip install 'pullback[tflite]'"
+        "ImportError: tflite.load: needs the tflite package: pip install tflite"
     )
 
 
