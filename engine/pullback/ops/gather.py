@@ -24,7 +24,7 @@ LEAST_TUNED_SIZE, LEAST_TUNED_ROW = 1 << 16, 16
 _KERNELS = "pullback_kernels.gather"
 
 
-def _gathered_shape(shape: Shape, indices: Sequence[Spec]) -> Shape:
+def gathered_shape(shape: Shape, indices: Sequence[Spec]) -> Shape:
     for index in indices:
         dtypes.require("iu", index=index.dtype)
     places = broadcast(*(index.shape for index in indices))
@@ -38,7 +38,7 @@ def _indexed(x: Spec, *indices: Spec, **params: Any) -> bool:
 
 
 def _has_long_rows(x: Spec, *indices: Spec) -> bool:
-    large = math.prod(_gathered_shape(x.shape, indices)) >= LEAST_TUNED_SIZE
+    large = math.prod(gathered_shape(x.shape, indices)) >= LEAST_TUNED_SIZE
     return large and math.prod(x.shape[len(indices) :]) >= LEAST_TUNED_ROW
 
 
@@ -63,7 +63,7 @@ def _gather_batch(mapped: batching.Mapped, x: Tensor, *indices: Tensor) -> Any:
 gather_op: Op = builtin(
     Op(
         "gather",
-        lambda x, *indices: Spec.of(_gathered_shape(x.shape, indices), x.dtype),
+        lambda x, *indices: Spec.of(gathered_shape(x.shape, indices), x.dtype),
         reference=reference.gather,
         cpu=Kernel(f"{_KERNELS}.cpu:gather", strided=True, accepts=_indexed, pays=_has_long_rows),
         cuda=Kernel(f"{_KERNELS}.cuda:gather", strided=True, accepts=_indexed),
@@ -85,7 +85,7 @@ gather_op: Op = builtin(
 def _scatter_op(name: str, kinds: str, **record: Any) -> Op:
     def infer(values: Spec, *indices: Spec, shape: Shape) -> Spec:
         dtypes.require(kinds, values=values.dtype)
-        if values.shape != (expected := _gathered_shape(shape, indices)):
+        if values.shape != (expected := gathered_shape(shape, indices)):
             raise ShapeError(f"the values have shape {values.shape}, but the places {expected}")
         return Spec.of(shape, values.dtype)
 

@@ -1,7 +1,6 @@
-"""NumPy's indexing and assignment, as a slice followed by a gather."""
+"""NumPy's indexing and assignment, as a slice followed by a gather or a scatter."""
 
 import functools
-import math
 import operator
 from typing import Any, NamedTuple
 
@@ -13,9 +12,9 @@ from pullback.core.interpreter import SharedParams, top
 from pullback.core.spec import Shape, Spec, broadcast
 from pullback.core.tensor import Operand, Tensor
 from pullback.errors import DtypeError, ShapeError
-from pullback.ops.arithmetic import maximum, where
-from pullback.ops.creation import arange
-from pullback.ops.gather import gather_op, scatter_max_op
+from pullback.ops.arithmetic import where
+from pullback.ops.gather import gather_op
+from pullback.ops.scatter import scatter_op
 from pullback.ops.shape import broadcast_to, moveaxis, reshape
 from pullback.ops.slicing import Key, slice_op, update_slice_op
 
@@ -34,9 +33,6 @@ class _Index(NamedTuple):
         except ShapeError as error:
             raise IndexError(f"index: {error}") from None
 
-    def to_front(self, x: Tensor) -> Tensor:
-        return moveaxis(x, self.axes, range(len(self.axes)))
-
 
 def getitem(x: Operand, key: Any) -> Tensor:
     tensor = x if type(x) is Tensor else x._tensor()
@@ -47,7 +43,7 @@ def getitem(x: Operand, key: Any) -> Tensor:
     if not index.indices:
         return part
     ndim = len(index.picked_shape())
-    picked = gather_op(index.to_front(part), *index.indices)
+    picked = gather_op(moveaxis(part, index.axes, range(len(index.axes))), *index.indices)
     return moveaxis(picked, range(ndim), range(index.place, index.place + ndim))
 
 
@@ -69,22 +65,23 @@ def setitem(x: Operand, key: Any, value: Any) -> None:
         return
     index = _parse(tensor._spec, entries)
     part = _slice(tensor, index.key)
-    new = _scattered(part, index, values) if index.indices else _fitted(values, part.shape)
-    x._become(update_slice_op(tensor, new, key=index.key))
+    if not index.indices:
+        x._become(update_slice_op(tensor, _fitted(values, part.shape), key=index.key))
+    elif _is_whole(tensor, index.key):
+        x._become(_scattered(part, index, values))
+    else:
+        x._become(update_slice_op(tensor, _scattered(part, index, values), key=index.key))
 
 
 def _scattered(part: Tensor, index: _Index, values: Tensor) -> Tensor:
-    picked, old = index.picked_shape(), index.to_front(part)
-    leading, rest = old.shape[: len(index.axes)], old.shape[len(index.axes) :]
+    picked, first = index.picked_shape(), index.axes[0]
+    rest = [size for axis, size in enumerate(part.shape) if axis not in index.axes]
     values = _fitted(values, (*rest[: index.place], *picked, *rest[index.place :]))
-    if not (count := math.prod(picked)):
-        return part
-    values = moveaxis(values, range(index.place, index.place + len(picked)), range(len(picked)))
-    numbers = reshape(arange(1, count + 1, dtype=dtypes.uint64, device=part.device), picked)
-    writer = scatter_max_op(numbers, *index.indices, shape=leading).astype(dtypes.int64) - 1
-    written = gather_op(reshape(values, (count, *rest)), maximum(writer, 0))
-    new = where(reshape(writer >= 0, (*leading, *[1] * len(rest))), written, old)
-    return moveaxis(new, range(len(index.axes)), index.axes)
+    # The op wants the indexed axes side by side, and their values there too. Most already are.
+    together = range(first, first + len(index.axes))
+    source, target = (range(start, start + len(picked)) for start in (index.place, first))
+    old, values = moveaxis(part, index.axes, together), moveaxis(values, source, target)
+    return moveaxis(scatter_op(old, values, *index.indices, axis=first), together, index.axes)
 
 
 def _assignable(x: Tensor, value: Any) -> Tensor:
@@ -104,8 +101,12 @@ def _fitted(values: Tensor, shape: Shape) -> Tensor:
         raise ShapeError(f"setitem: cannot put the shape {values.shape} in {shape}") from None
 
 
+def _is_whole(x: Tensor, key: Key) -> bool:
+    return key == tuple(map(range, x.shape))
+
+
 def _slice(x: Tensor, key: Key) -> Tensor:
-    return x._alias() if key == tuple(map(range, x.shape)) else slice_op(x, key=key)
+    return x._alias() if _is_whole(x, key) else slice_op(x, key=key)
 
 
 def _entries(x: Tensor, key: Any) -> list[Any]:

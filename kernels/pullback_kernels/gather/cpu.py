@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback_kernels.elementwise.cpu_fill import assign
 from pullback_kernels.gather import reference
 from pullback_kernels.gather.reference import BAD_ID, BAD_INDEX, BAD_ROW, BAD_TARGET, Shape
-from pullback_kernels.runtime import faults
+from pullback_kernels.runtime.arrays import overlap
 from pullback_kernels.runtime.cpu import host, memory, pool, simd
 from pullback_kernels.runtime.cpu.kernel import Kernel, share, specialized
 from pullback_kernels.runtime.cpu.pointers import load, prefetch, store
@@ -32,7 +33,7 @@ def gather(x: Array, *rest: Array) -> None:
     if not x.flags.c_contiguous:
         out[...] = reference.gather(x, *indices)
         return
-    keys = _flat_places(BAD_INDEX, indices, x.shape)
+    keys = reference.flat_places(BAD_INDEX, indices, x.shape)
     _take_rows(x.reshape(-1, out.size // keys.size), keys, out)
 
 
@@ -55,22 +56,24 @@ def write_rows(table: Array, rows: Array, values: Array, out: Array) -> None:
     out[rows] = values
 
 
+def scatter(x: Array, values: Array, *rest: Array, axis: int) -> None:
+    """A memory plan may give x's own array as `out`, and then only the places are written."""
+    *indices, out = rest
+    keys = reference.flat_places(BAD_TARGET, indices, x.shape[axis:])
+    if not overlap(x, out):
+        assign(out, x)
+    reference.write_at(out, values, keys, axis, len(indices))
+
+
 def scatter_add(values: Array, *rest: Array, shape: Shape) -> None:
     *indices, out = rest
-    keys, targets = _flat_places(BAD_TARGET, indices, shape), math.prod(shape[: len(indices)])
+    keys = reference.flat_places(BAD_TARGET, indices, shape)
+    targets = math.prod(shape[: len(indices)])
     starts, order = np.zeros(targets + 1, np.int64), np.empty(keys.size, np.int64)
     _GROUP(1, keys.size, targets, keys, starts, order)
     tasks = pool.task_count(values.size + out.size, LEAST_WORK)
     geometry = tasks, keys.size, targets, out.size // targets
     _sum_groups(host.lanes(values.itemsize))(tasks, *geometry, starts, order, values, out)
-
-
-def _flat_places(check: faults.Check, indices: list[Array], shape: Shape) -> Array:
-    sizes = shape[: len(indices)]
-    for index, size in zip(indices, sizes, strict=True):
-        check.clamp(index, -size, size)
-    places = [index.astype(np.int64, copy=False) for index in indices]
-    return np.ravel(np.ravel_multi_index(places, sizes, mode="wrap")).astype(np.int64, copy=False)
 
 
 @specialized

@@ -8,7 +8,7 @@ import numpy as np
 from pullback_kernels.gather import reference
 from pullback_kernels.gather.reference import BAD_ID, BAD_INDEX, BAD_ROW, BAD_TARGET, Shape
 from pullback_kernels.runtime import faults
-from pullback_kernels.runtime.arrays import Array, namespace
+from pullback_kernels.runtime.arrays import Array, namespace, overlap
 from pullback_kernels.runtime.cuda import CudaKernel
 from pullback_kernels.runtime.cuda.common import (
     THREADS,
@@ -56,6 +56,15 @@ def write_rows(table: Array, rows: Array, values: Array, out: Array) -> None:
     size, width = _words(out, values)
     words = rows.size * width
     WRITE_ROWS[size][_spread(words)](rows, _bytes(values), _bytes(out), words, width, flag)
+
+
+def scatter(x: Array, values: Array, *rest: Array, axis: int) -> None:
+    """A memory plan may give x's own array as `out`, and then only the places are written."""
+    *indices, out = rest
+    keys = _flat_places(BAD_TARGET, indices, x.shape[axis:])
+    if not overlap(x, out):
+        out[...] = x
+    reference.write_at(out, values, keys, axis, len(indices))
 
 
 def scatter_add(values: Array, *rest: Array, shape: Shape) -> None:

@@ -1,6 +1,9 @@
 """Index array `i` names places along axis `i`, from the end if negative. They broadcast."""
 
+import math
 from collections.abc import Sequence
+
+import numpy as np
 
 from pullback_kernels.runtime import faults
 from pullback_kernels.runtime.arrays import Array, namespace
@@ -15,6 +18,37 @@ BAD_ROW = faults.Check("write_rows: row {value} is out of range for a table of {
 
 def gather(x: Array, *indices: Array) -> Array:
     return x[_checked(BAD_INDEX, indices, x.shape)]
+
+
+def scatter(x: Array, values: Array, *indices: Array, axis: int) -> Array:
+    """x with `values` at the indices, of which the first is along `axis`."""
+    out = x.copy(order="C")
+    if values.size:
+        sizes = x.shape[axis:][: len(indices)]
+        write_at(out, values, flat_places(BAD_TARGET, indices, sizes), axis, len(indices))
+    return out
+
+
+def write_at(out: Array, values: Array, keys: Array, axis: int, axes: int) -> None:
+    """Writes at flat places among these axes of a contiguous `out`. Of repeats, the last wins."""
+    before, after = math.prod(out.shape[:axis]), math.prod(out.shape[axis + axes :])
+    values, xp = values.reshape(before, keys.size, after), namespace(out)
+    if xp is not np and keys.size > 1:  # threads race for a place, so all must bring one value
+        order = keys.argsort(kind="stable")
+        last = order.take(xp.searchsorted(keys.take(order), keys, side="right") - 1)
+        values = values.take(last, axis=1)
+    out.reshape(before, -1, after)[:, keys] = values
+
+
+def flat_places(check: faults.Check, indices: Sequence[Array], shape: Shape) -> Array:
+    """The places as a row of int64, counted through the axes that are indexed."""
+    keys = None
+    for index, size in zip(_checked(check, indices, shape), shape, strict=False):
+        place = index.astype(np.int64, copy=False)
+        place = namespace(index).where(place < 0, place + size, place)
+        keys = place if keys is None else keys * size + place
+    assert keys is not None
+    return keys.ravel()
 
 
 def scatter_add(values: Array, *indices: Array, shape: Shape) -> Array:

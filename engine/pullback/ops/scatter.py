@@ -1,0 +1,110 @@
+"""Writing at the places that index tensors name, along neighbouring axes from `axis` on."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from pullback.core import dtypes
+from pullback.core.kernel import Kernel
+from pullback.core.op import Op
+from pullback.core.sample import Sample
+from pullback.core.spec import Shape, Spec, broadcast
+from pullback.core.tensor import Tensor
+from pullback.errors import ShapeError
+from pullback.ops import batching
+from pullback.ops.arithmetic import maximum, where
+from pullback.ops.creation import arange, filled_view
+from pullback.ops.gather import (
+    LEAST_TUNED_SIZE,
+    gather_op,
+    gathered_shape,
+    positions,
+    scatter_max_op,
+)
+from pullback.ops.registry import at_least, builtin
+from pullback.ops.shape import moveaxis, reshape
+from pullback_kernels.gather import reference
+
+
+def _infer(x: Spec, values: Spec, *indices: Spec, axis: int) -> Spec:
+    dtypes.require("biufc", x=x.dtype, values=values.dtype)
+    expected = (*x.shape[:axis], *gathered_shape(x.shape[axis:], indices))
+    if values.shape != expected:
+        raise ShapeError(f"the values have shape {values.shape}, but the places {expected}")
+    return x
+
+
+def _span(start: int, count: int) -> range:
+    return range(start, start + count)
+
+
+def _writers(indices: Sequence[Tensor], sizes: Shape) -> tuple[Tensor, Tensor]:
+    """A number from 1 for each write, and for each place that of its last write, or 0."""
+    picked = broadcast(*(index.shape for index in indices))
+    numbers = arange(1, math.prod(picked) + 1, dtype=dtypes.uint64, device=indices[0].device)
+    numbers = reshape(numbers, picked)
+    return numbers, scatter_max_op(numbers, *indices, shape=sizes[: len(indices)])
+
+
+def _composition(x: Tensor, values: Tensor, *indices: Tensor, axis: int) -> Tensor:
+    if not values.size:
+        return x
+    numbers, last = _writers(indices, x.shape[axis:])
+    old = moveaxis(x, _span(axis, last.ndim), range(last.ndim))
+    rest, writer = old.shape[last.ndim :], last.astype(dtypes.int64) - 1
+    rows = moveaxis(values, _span(axis, numbers.ndim), range(numbers.ndim))
+    written = gather_op(reshape(rows, (numbers.size, *rest)), maximum(writer, 0))
+    new = where(reshape(writer >= 0, (*last.shape, *[1] * len(rest))), written, old)
+    return moveaxis(new, range(last.ndim), _span(axis, last.ndim))
+
+
+def _old_backward(dy: Tensor, x: Spec, values: Spec, *indices: Tensor, axis: int) -> Any:
+    return scatter_op(dy, filled_view(0, values, dy.device), *indices, axis=axis)
+
+
+def _values_backward(dy: Tensor, x: Spec, values: Spec, *indices: Tensor, axis: int) -> Tensor:
+    numbers, last = _writers(indices, x.shape[axis:])
+    read = gather_op(moveaxis(dy, _span(axis, last.ndim), range(last.ndim)), *indices)
+    stays = gather_op(last, *indices) == numbers
+    read = where(reshape(stays, (*stays.shape, *[1] * (x.ndim - last.ndim))), read, 0)
+    return moveaxis(read, range(stays.ndim), _span(axis, stays.ndim))
+
+
+def _batch(mapped: batching.Mapped, *inputs: Tensor, axis: int) -> Any:
+    (x, values), indices = batching.all_mapped(mapped, inputs)[:2], inputs[2:]
+    if not any(mapped[2:]):
+        return scatter_op(x, values, *indices, axis=axis + 1)
+    # One more index picks each example.
+    picks = batching.aligned((True, *mapped[2:]), (positions(len(x), 0, 1, x), *indices))
+    new = scatter_op(moveaxis(x, 0, axis), moveaxis(values, 0, axis), *picks, axis=axis)
+    return moveaxis(new, axis, 0)
+
+
+scatter_op: Op = builtin(
+    Op(
+        "scatter",
+        _infer,
+        reference=reference.scatter,
+        cpu=Kernel(
+            "pullback_kernels.gather.cpu:scatter",
+            accepts=lambda x, *_, axis: x.dtype.itemsize <= 8,
+            pays=at_least(LEAST_TUNED_SIZE),
+            strided=True,
+        ),
+        cuda=Kernel("pullback_kernels.gather.cuda:scatter", strided=True),
+        backward=(_old_backward, _values_backward),
+        keeps=range(2, 66),
+        composition=_composition,
+        linear=True,
+        batch=_batch,
+        samples=lambda rng: [
+            Sample(rng.normal(size=(2, 5, 3)), rng.normal(size=(2, 4, 3)), [1, 4, -4, 0], axis=1),
+            Sample(rng.normal(size=(5, 4)), rng.normal(size=(2, 3)), [[0], [2]], [3, -1, 0], axis=0),
+            Sample(rng.normal(size=(2, 3)), rng.normal(size=2), 1, axis=1),
+            Sample(np.ones(3), np.ones(1), [3], axis=0).raises(IndexError),
+            Sample(np.ones(3), np.ones(2), [0], axis=0).raises(ShapeError),
+        ],
+    )
+)
