@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from pullback_kernels.elementwise.cpu_epilogue import Epilogue
 from pullback_kernels.elementwise.cpu_fill import contiguous
-from pullback_kernels.matmul import contraction
+from pullback_kernels.matmul import contraction, cpu_vector
 from pullback_kernels.matmul.contraction import Axis, Piece, Plan, Problem
 from pullback_kernels.matmul.cpu_contract import contract
 
@@ -19,10 +19,26 @@ Layout = tuple[tuple[int, ...], tuple[int, ...]]
 def matmul(
     a: NDArray[Any], b: NDArray[Any], *rest: NDArray[Any], then: Epilogue | None = None
 ) -> None:
-    *bias, out = rest
+    out, bias = rest[-1], contiguous(rest[0]) if len(rest) > 1 else None
+    if factors := _vector_and_matrix(a, b, out.shape, bias is not None):
+        cpu_vector.multiply(*factors, bias, out)
+        if then:
+            then.run_alone()
+        return
     layouts = (a.shape, a.strides), (b.shape, b.strides)
-    plan = _plan(out.dtype, *layouts, out.shape, bool(bias))
-    contract(plan, a, b, contiguous(bias[0]) if bias else None, out, then)
+    contract(_plan(out.dtype, *layouts, out.shape, bias is not None), a, b, bias, out, then)
+
+
+def _vector_and_matrix(
+    a: NDArray[Any], b: NDArray[Any], shape: tuple[int, ...], bias: bool
+) -> tuple[NDArray[Any], NDArray[Any]] | None:
+    """The factors as `cpu_vector` takes them, if it does."""
+    *leading, rows, columns = shape
+    if math.prod(leading) != 1 or not (rows == 1 or (columns == 1 and not bias)):
+        return None
+    a, b = a.reshape(a.shape[-2:]), b.reshape(b.shape[-2:])
+    vector, matrix = (a, b) if rows == 1 else (b, a.T)
+    return (vector, matrix) if cpu_vector.suits(matrix) else None
 
 
 @functools.lru_cache(maxsize=1024)
