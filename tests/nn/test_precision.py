@@ -36,6 +36,20 @@ TRANSFORMS = {
 }
 
 
+LINALG = {
+    "det": lambda x: pb.grad(lambda x: pb.grad(pb.linalg.det)(x) ** 2)(x),
+    "eig": lambda x: abs(pb.linalg.eig(x).eigenvectors),
+    "eigh": lambda x: pb.linalg.eigh(x).eigenvectors,
+    "full svd": lambda x: pb.linalg.svd(x[:, :2]).U,
+    "solve": lambda x: pb.linalg.solve(x, x[0]),
+    "wide qr": lambda x: pb.linalg.qr(x[:2]).R,
+    **{
+        name: getattr(pb.linalg, name)
+        for name in ("cholesky", "eigvalsh", "inv", "pinv", "svdvals")
+    },
+}
+
+
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape).astype("float32")
 
@@ -147,3 +161,13 @@ def test_how_the_simulator_rounds_ties():
     assert rounded(x, "tf32")[:4].tolist() == [1 + 2**-10, -1 - 2**-10, 1, np.inf]
     with np.errstate(over="ignore"):
         assert rounded(x, "float16").tolist() == [1, -1, 1, np.inf, np.inf, 0]
+
+
+@pytest.mark.parametrize("device", ["cuda-sim", "cuda"], indirect=True)
+@pytest.mark.parametrize("f", LINALG.values(), ids=LINALG.keys())
+def test_linalg_keeps_full_precision(device, f):
+    x = pb.asarray(normal(3, 3) / 4 + np.diag(np.float32([1, 2, 3])))
+    with precisions_seen() as seen, pb.precision("bfloat16"):
+        pb.grad(lambda x: pb.grad(f)(x) ** 2)(x)
+        pb.jvp(f, (x,), (x,))
+    assert seen == {"full"}

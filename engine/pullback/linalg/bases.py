@@ -6,7 +6,15 @@ from pullback.core import dtypes
 from pullback.core.sample import Sample
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
-from pullback.linalg.matrices import adjoint, as_column, as_row, is_complex, matrix_op, on_diagonal
+from pullback.linalg.matrices import (
+    adjoint,
+    as_column,
+    as_row,
+    in_full_precision,
+    is_complex,
+    matrix_op,
+    on_diagonal,
+)
 from pullback.linalg.systems import solve_op
 from pullback.ops.arithmetic import conj, imag, strong_multiply, where
 from pullback.ops.creation import arange, stop_gradient_op
@@ -50,6 +58,7 @@ negative_pivots_op = matrix_op(
 )
 
 
+@in_full_precision
 def completed(q: Tensor) -> Tensor:
     """Orthonormal columns, followed by those that make the matrix unitary.
 

@@ -23,6 +23,7 @@ from pullback.linalg.matrices import (
 )
 from pullback.linalg.systems import inv_op
 from pullback.ops.arithmetic import conj, imag, strong_multiply, where
+from pullback.ops.creation import filled_view
 
 
 def _each_matrix(x: Tensor) -> Tensor:
@@ -41,16 +42,23 @@ def _slope_by_inverse(x: Tensor, direction: Tensor) -> Tensor:
     return _each_matrix(det_op(x)) * (growth * inverse - inverse @ direction.mT @ inverse)
 
 
+def _third_derivative(dy: Tensor, x: Tensor, direction: Tensor) -> Tensor:
+    if x.shape[-1] < 3:  # the determinant is a polynomial of a lower degree
+        return filled_view(0, x, x.device)
+    return vjp(lambda x: _slope_by_inverse(x, direction), x)[1](dy)[0]
+
+
 # This is the Hessian of the determinant times a direction, and a Hessian is its own transpose.
 cofactors_slope_op: Op = matrix_op(
     "cofactors_slope",
     _infer_slope,
     backward=(
-        lambda dy, x, direction: vjp(lambda x: _slope_by_inverse(x, direction), x)[1](dy)[0],
+        _third_derivative,
         lambda dy, x, direction: cofactors_slope_op(conj(x), dy),
     ),
     samples=lambda rng: [
         Sample(*random_matrices(rng, 2, 3, 3)),
+        Sample(np.ones((2, 2)), rng.normal(size=(2, 2))),
         Sample(*random_matrices(rng, 2, 3, 3, complex_=True)),
         Sample(np.eye(2), np.eye(3)).raises(ShapeError),
     ],

@@ -13,6 +13,7 @@ from pullback.linalg.matrices import (
     adjoint,
     as_matrices,
     hermitian_part,
+    in_full_precision,
     matrix_op,
     oblong_samples,
     on_diagonal,
@@ -81,6 +82,7 @@ class QRResult(NamedTuple):
     R: Tensor
 
 
+@in_full_precision
 def qr(x: Any, /, *, mode: Literal["reduced", "complete"] = "reduced") -> QRResult:
     """x = Q @ R, where Q has orthonormal columns and R is upper triangular.
 
