@@ -34,7 +34,9 @@ def _infer(logits: Spec, labels: Spec, *, smoothing: float = 0.0) -> Spec:
     dtypes.require("f", logits=logits.dtype)
     if labels.dtype is not dtypes.int64:
         raise DtypeError(f"the labels must be integers, the numbers of classes, not {labels.dtype}")
-    if not logits.ndim or labels.shape != logits.shape[:-1] or not logits.shape[-1]:
+    if logits.shape[-1:] == (0,):
+        raise ShapeError(f"logits of shape {logits.shape} have no classes along their last axis")
+    if not logits.ndim or labels.shape != logits.shape[:-1]:
         raise ShapeError(
             f"logits of shape {logits.shape} need a last axis of classes, and labels of shape "
             f"{logits.shape[:-1]}, not {labels.shape}"

@@ -45,6 +45,8 @@ def _infer(
     if z.ndim != 3 or z.shape[2] % 4:
         raise ShapeError(f"the gates must be (time, batch, 4 * hidden), not {z.shape}")
     steps, batch, size = *z.shape[:2], z.shape[2] // 4
+    if not steps:
+        raise ShapeError(f"needs at least one step, but the gates have shape {z.shape}")
     state, states = Spec.of((batch, size), z.dtype), Spec.of((steps, batch, size), z.dtype)
     _require(wh=(wh, Spec.of((size, 4 * size), z.dtype)), h0=(h0, state), c0=(c0, state))
     if mask:
