@@ -70,9 +70,10 @@ def test_the_backward_kernels_agree_with_plain_ops(kernels, kind):
         assert_allclose(gradient.numpy(), wanted.numpy(), atol=1e-12)
 
 
-def test_passes_check_op(kernels, device, request):
-    if device == "cuda-sim" and not request.config.getoption("--full"):
-        pytest.skip("slow under Numba's simulator: needs --full")
+@pytest.mark.parametrize(
+    "device", ["cpu", pytest.param("cuda-sim", marks=pytest.mark.slow), "cuda"], indirect=True
+)
+def test_passes_check_op(kernels, device):
     pb.check_op(render_sprites, device)
 
 

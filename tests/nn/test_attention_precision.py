@@ -10,12 +10,8 @@ from pullback.nn.attention import attention, attention_bp_op, attention_op
 
 # The largest relative error of one rounding.
 ROUNDING = {"tf32": 2.0**-11, "bfloat16": 2.0**-8, "float16": 2.0**-11}
-
-
-@pytest.fixture
-def gpu(device):
-    if device == "cpu":
-        pytest.skip("the CPU keeps full precision")
+# The CPU keeps full precision.
+on_gpus = pytest.mark.parametrize("device", ["cuda-sim", "cuda"], indirect=True)
 
 
 def normal(count, *shape):
@@ -66,7 +62,8 @@ def test_half_tensors_are_rounded_only_at_the_end(device, kernels, dtype):
         assert_allclose(got.astype("float32").numpy(), want, rtol=ROUNDING[dtype], atol=2e-6)
 
 
-def test_half_tensors_may_use_tensor_cores(gpu):
+@on_gpus
+def test_half_tensors_may_use_tensor_cores(device):
     halves = [pb.asarray(x).astype("float16") for x in normal(4, 1, 37, 2, 12)]
     found, exact = both_passes(*halves, "float16"), both_passes(*halves)
     assert all(x.dtype == pb.float16 for x in found)
@@ -76,7 +73,8 @@ def test_half_tensors_may_use_tensor_cores(gpu):
 
 @pytest.mark.parametrize("junk", [np.nan, -np.inf, 3.4028e38, 7e4])
 @pytest.mark.parametrize("precision", ROUNDING)
-def test_padding_never_leaks(gpu, precision, junk):
+@on_gpus
+def test_padding_never_leaks(device, precision, junk):
     clean, real = normal(4, 1, 21, 2, 5), np.arange(21) % 4 != 1
     dirty = [np.where(real[:, None, None], x, np.float32(junk)) for x in clean]
     found, expected = (
@@ -88,7 +86,8 @@ def test_padding_never_leaks(gpu, precision, junk):
 
 
 @pytest.mark.parametrize("operand", range(4), ids=["q", "k", "v", "dy"])
-def test_an_overflow_of_float16_shows_in_every_gradient(gpu, operand):
+@on_gpus
+def test_an_overflow_of_float16_shows_in_every_gradient(device, operand):
     arrays = normal(4, 1, 9, 1, 5)
     arrays[operand][0, 3, 0, 2] = 7e4
     for gradient in both_passes(*arrays, "float16")[1:]:
@@ -96,14 +95,16 @@ def test_an_overflow_of_float16_shows_in_every_gradient(gpu, operand):
 
 
 @pytest.mark.parametrize("sign", [1, -1])
-def test_huge_scores(gpu, sign):
+@on_gpus
+def test_huge_scores(device, sign):
     q = pb.full((1, 1, 1, 1), sign * 1e15)
     k, v = (pb.asarray(x).reshape(1, 2, 1, 1) for x in ([1e15, 2e15], [2.0, 4.0]))
     y, _, _, dv = both_passes(q, k, v, pb.ones_like(q), "bfloat16", scale=0.3)
     assert (y.item(), dv.reshape(2).tolist()) == ((4, [0, 1]) if sign > 0 else (2, [1, 0]))
 
 
-def test_views_give_the_bits_of_copies(gpu):
+@on_gpus
+def test_views_give_the_bits_of_copies(device):
     (fused,) = normal(1, 2, 39, 4, 2, 8)
     views = [pb.asarray(fused)[:, ::-1, i] for i in range(4)]
     mask = pb.broadcast_to(pb.asarray(np.arange(39) % 3 > 0)[::-1], (2, 2, 39, 39))
@@ -112,7 +113,8 @@ def test_views_give_the_bits_of_copies(gpu):
     assert_array_equal([x.numpy() for x in found], [x.numpy() for x in expected])
 
 
-def test_transforms_keep_the_precision(gpu):
+@on_gpus
+def test_transforms_keep_the_precision(device):
     q, k = normal(2, 3, 1, 5, 1, 4)
     slope = pb.grad(lambda q, k: attention(q, k, k, np.tri(5, dtype=bool)) ** 2)
     seen = []
@@ -135,7 +137,8 @@ def test_transforms_keep_the_precision(gpu):
 @pytest.mark.parametrize(
     "kernels", ["reference", pytest.param("tuned", marks=pytest.mark.sampled(9))]
 )
-def test_higher_derivatives(gpu, kernels):
+@on_gpus
+def test_higher_derivatives(device, kernels):
     (x,) = normal(1, 3, 1, 6, 1, 4)
     slope = pb.grad(lambda x: attention(*x, causal=True) ** 2)
 
