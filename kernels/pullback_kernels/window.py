@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 Pair = tuple[int, int]
+Region = tuple[slice, slice, slice]
 
 
 class Window(NamedTuple):
@@ -21,6 +22,11 @@ class Window(NamedTuple):
     def reach(self, axis: int) -> int:
         """How many pixels one window spans, gaps included."""
         return (self.size[axis] - 1) * self.dilation[axis] + 1
+
+    def lengths(self, height: int, width: int) -> tuple[int, ...]:
+        """The padded sides of such an image and the steps, which bound all that a kernel counts."""
+        sides = height + sum(self.padding[0]), width + sum(self.padding[1])
+        return *sides, *self.stride, *self.dilation
 
     def positions(self, height: int, width: int) -> Pair:
         """The size of the output for an image of this size."""
@@ -41,7 +47,7 @@ class Window(NamedTuple):
         pixel = first * stride + shift
         return slice(first, first + count), slice(pixel, pixel + (count - 1) * stride + 1, stride)
 
-    def taps(self, height: int, width: int) -> Iterator[tuple[Pair, "Region", "Region"]]:
+    def taps(self, height: int, width: int) -> Iterator[tuple[Pair, Region, Region]]:
         """Each tap that meets the image, with its `overlap` as indices of NHWC output and input."""
         rows, columns = self.positions(height, width)
         for i in range(self.size[0]):
@@ -53,4 +59,4 @@ class Window(NamedTuple):
                     yield (i, j), (batch, out_rows, out_columns), (batch, in_rows, in_columns)
 
 
-Region = tuple[slice, slice, slice]
+POINTWISE = Window((1, 1), (1, 1), ((0, 0), (0, 0)))

@@ -14,9 +14,11 @@ import pytest
 import pullback as pb
 from pullback import nn
 from pullback.testing.compare import assert_close
+from pullback_kernels.conv import cpu as conv
 from pullback_kernels.conv import cpu_winograd, cpu_winograd_filter
-from pullback_kernels.matmul import cpu_tile
+from pullback_kernels.matmul import cpu_tile, cpu_vector
 from pullback_kernels.runtime.cpu import host, native
+from pullback_kernels.window import Window
 
 DTYPES = pytest.mark.parametrize("dtype", ["float32", "float64"])
 
@@ -144,6 +146,48 @@ def test_matmul(dtype, shapes):
     arrays = [np.random.default_rng(i).normal(size=shape) for i, shape in enumerate(shapes)]
     agree(pb.matmul, arrays, dtype)
     agree(lambda a, b: b[..., ::-1, :].mT @ a[..., ::-1].mT, arrays, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("layout", ["rows", "columns", "a reversed part"])
+def test_one_vector_times_a_large_matrix(monkeypatch, dtype, layout):
+    calls, multiply = [], cpu_vector.multiply
+    monkeypatch.setattr(cpu_vector, "multiply", lambda *xs: calls.append(multiply(*xs)))
+    monkeypatch.setattr(host, "cache_bytes", lambda: 1 << 18)
+    rng = np.random.default_rng(0)
+    w, x, bias = (rng.normal(size=shape).astype(dtype) for shape in ((301, 4133), 602, 4133))
+    matrix = {
+        "rows": pb.asarray(w),
+        "columns": pb.asarray(w.T).T,
+        "a reversed part": pb.asarray(np.tile(w[::-1], 2))[::-1, :4133],
+    }[layout]
+    vector, expected = pb.asarray(x)[::2], x[::2].astype("float64") @ w
+    for found, wanted in (
+        (nn.linear(vector, matrix, bias), expected + bias),
+        (matrix.T @ vector, expected),
+    ):
+        assert_close(layout, [found.numpy()], [wanted])
+    assert len(calls) == 2
+
+
+@pytest.mark.slow
+def test_a_chain_follows_a_vector_times_a_large_matrix():
+    rng = np.random.default_rng(0)
+    x, w = (rng.normal(size=shape).astype("float32") for shape in ((1, 1031), (1031, 4133)))
+    compiled = pb.jit(lambda x, w: nn.relu(x @ w) + 1)
+    for scale in 1, -1, 2:
+        expected = np.maximum(scale * x.astype("float64") @ w, 0) + 1
+        np.testing.assert_allclose(compiled(scale * x, w).numpy(), expected, atol=1e-4)
+
+
+def test_a_long_axis_has_as_few_classes_of_pixels_as_a_short_one():
+    window, length = Window((1, 3), (1, 2), ((0, 0), (1, 1))), 1 << 40
+    shapes = (1, 1, length, 1), (1, 3, 1, 1), (1, 1, length // 2, 1)
+    plan = conv._Convolution(np.dtype("float32"), *shapes, window, 1)
+    assert [(each.places, list(each.taps)) for each in plan._output_classes(1)] == [
+        (range(1), [1, 2]),
+        (range(1, length // 2), [0, 1, 2]),
+    ]
 
 
 def test_a_piece_whose_rows_just_fill_the_table_of_offsets():

@@ -113,6 +113,7 @@ scatter_add_op: Op = _scatter_op(
     samples=lambda rng: [
         Sample(rng.normal(size=(4, 3)), [1, 1, -1, 0], shape=(5, 3)),
         Sample(rng.normal(size=(2, 3)), [[0], [2]], [3, 3, -4], shape=(3, 4)),
+        Sample(rng.normal(size=(3, 2)), [199, 7, -1], shape=(200, 2)),
         Sample(np.ones(3), [0, 1], shape=(2,)).raises(ShapeError),
     ],
 )

@@ -10,8 +10,7 @@ from pullback.errors import DtypeError, ShapeError
 from pullback.quant.derive import exponentials, softmax_multiplier
 from pullback_kernels.integer.fixed_point import Multiplier, Output
 from pullback_kernels.integer.layout import pack
-from pullback_kernels.integer.reference import POINTWISE
-from pullback_kernels.window import Window
+from pullback_kernels.window import POINTWISE, Window
 
 _SAME = Window((3, 3), (1, 1), ((1, 1), (1, 1)))
 _UNEVEN = Window((3, 2), (2, 1), ((1, 1), (0, 1)))

@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 
 from pullback_kernels.attention.cpu_packing import (
     dot,
-    fill,
     pack,
     pack_panels,
     pack_tainted,
@@ -42,6 +41,7 @@ from pullback_kernels.attention.cpu_softmax import (
 )
 from pullback_kernels.attention.layout import MaskSteps, Steps, mask_steps, with_steps
 from pullback_kernels.elementwise.cpu_fill import contiguous
+from pullback_kernels.matmul.cpu_packing import fill
 from pullback_kernels.runtime.cpu import host
 from pullback_kernels.runtime.cpu.jit import helper
 from pullback_kernels.runtime.cpu.kernel import Kernel, routine

@@ -80,14 +80,6 @@ def unpack_row(packed: Any, depth: Any, factor: Any, target: Any, step: Any, add
 
 
 @primitive
-def fill(target: Any, count: Any, value: Any) -> None:
-    """Fills whole vectors."""
-    lanes = lanes_of(target)
-    for i in loop(0, count, lanes):
-        store(target + i, simd.splat(simd.as_value(value, target.dtype), lanes))
-
-
-@primitive
 def dot(a: Any, b: Any, depth: Any) -> Any:
     lanes = lanes_of(a)
     total = Local(simd.constant(0, a.dtype, lanes))

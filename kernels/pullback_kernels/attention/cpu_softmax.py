@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from pullback_kernels.attention.cpu_packing import fill, lanes_of
+from pullback_kernels.attention.cpu_packing import lanes_of
 from pullback_kernels.attention.cpu_products import TILE_ROWS, panel_width
+from pullback_kernels.matmul.cpu_packing import fill
 from pullback_kernels.runtime.cpu import simd
 from pullback_kernels.runtime.cpu.pointers import load, store
 from pullback_kernels.runtime.cpu.simd import Local, Value, fma, loop, primitive, select, when

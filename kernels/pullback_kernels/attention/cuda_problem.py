@@ -3,6 +3,7 @@
 import numpy as np
 
 from pullback_kernels.attention.layout import MaskSteps, Steps, mask_steps, with_steps
+from pullback_kernels.limits import require_short_axes
 from pullback_kernels.runtime.arrays import Array
 from pullback_kernels.runtime.cuda import strided
 from pullback_kernels.runtime.cuda.common import is_aligned, pack_size
@@ -28,6 +29,7 @@ class Call:
         self.problem = np.zeros((), PROBLEM)
         self.problem["mask"] = self.mask_steps
         sizes = heads, queries, keys, depth, value_depth, causal, 1
+        require_short_axes("attention", *sizes)
         for name, size in zip(SIZES, sizes, strict=True):
             self.problem[name] = size
         self.operands = {}

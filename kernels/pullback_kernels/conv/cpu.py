@@ -7,10 +7,11 @@ convolution walks the same classes in a kernel of its own, and Winograd's method
 saves enough.
 """
 
+import bisect
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -122,7 +123,8 @@ class _Convolution(NamedTuple):
         grid, pairs = cpu_winograd.patches_of(self.y, self.w[:2]), inputs * outputs
         each = POINTS * pairs + PATCH_COST * sum(-(-n // 16) * 16 for n in (inputs, outputs))
         cost = self.y[0] * grid.rows * grid.columns * each + FILTER_COST * pairs
-        return cost < 0.9 * math.prod((*self.y[:3], *self.w))
+        countable = max(math.prod(self.x[:3]), math.prod(self.y[:3])) < 1 << 32  # see `Patch`
+        return countable and cost < 0.9 * math.prod((*self.y[:3], *self.w))
 
     def padding_before(self) -> Pair:
         return self.window.padding[0][0], self.window.padding[1][0]
@@ -187,21 +189,19 @@ class _Convolution(NamedTuple):
         size, stride, before, dilation = self.window.along(axis)
 
         def reads(place: int) -> dict[int, int]:
-            pixels = (place * stride - before + tap * dilation for tap in range(size))
-            return {tap: at for tap, at in enumerate(pixels) if 0 <= at < self.x[axis + 1]}
+            return {tap: place * stride - before + tap * dilation for tap in range(size)}
 
-        return _classify(range(self.y[axis + 1]), reads)
+        return _classify(range(self.y[axis + 1]), reads, self.x[axis + 1])
 
     def _input_classes(self, axis: int) -> list[_Class]:
         size, stride, before, dilation = self.window.along(axis)
 
         def reads(place: int) -> dict[int, int]:
             found = (divmod(place + before - tap * dilation, stride) for tap in range(size))
-            inside = range(self.y[axis + 1])
-            return {tap: at for tap, (at, off) in enumerate(found) if not off and at in inside}
+            return {tap: at for tap, (at, off) in enumerate(found) if not off}
 
         phases = (range(phase, self.x[axis + 1], stride) for phase in range(stride))
-        return [found for places in phases for found in _classify(places, reads)]
+        return [found for places in phases for found in _classify(places, reads, self.y[axis + 1])]
 
     def _group_channels(self) -> Pair:
         return self.w[2], self.w[3] // self.groups
@@ -211,15 +211,25 @@ class _Convolution(NamedTuple):
         return Problem(self.dtype, columns, stride, batches, int(np.prod(output)))
 
 
-def _classify(places: range, reads: Any) -> list[_Class]:
-    """Groups neighbouring places for which `reads`, a dict from tap to pixel, has the same taps."""
+def _classify(places: range, reads: Callable[[int], dict[int, int]], extent: int) -> list[_Class]:
+    """Groups neighbouring places at which the same taps fall inside the image that is read.
+
+    `reads` gives each tap's pixel. A tap enters the image once and leaves it once, so bisection
+    finds the end of a class, however long the axis.
+    """
+
+    def crossings(place: int) -> int:
+        return sum((at >= 0) + (at >= extent) for at in reads(place).values())
+
     classes = []
-    for taps, group in itertools.groupby(places, key=lambda place: tuple(reads(place))):
-        members = list(group)
+    while places:
+        count = bisect.bisect(places, crossings(places[0]), key=crossings)
+        inside = {tap: at for tap, at in reads(places[0]).items() if 0 <= at < extent}
+        taps = list(inside)
         spacing = taps[1] - taps[0] if len(taps) > 1 else 1
         used = range(taps[0], taps[-1] + 1, spacing) if taps else range(0)
-        source = reads(members[0])[taps[0]] if taps else 0
-        classes.append(_Class(range(members[0], members[-1] + 1, places.step), used, source))
+        classes.append(_Class(places[:count], used, inside[taps[0]] if taps else 0))
+        places = places[count:]
     return classes
 
 

@@ -49,7 +49,7 @@ class Patch:
     """The place of one patch in an image, as the kernel finds it from the patch's number."""
 
     def __init__(self, number: Value, grid: Any, image: Any) -> None:
-        # A narrow division is several times quicker, and patches never number 2**32.
+        # A narrow division is several times quicker, and `suits_winograd` sees that they fit.
         rest, column = (x.astype("i8") for x in _divided(number, grid.columns))
         example, row = (x.astype("i8") for x in _divided(rest, grid.rows))
         self.image = image
@@ -133,9 +133,3 @@ def is_finite(square: Square) -> Value:
 def odd_lines(size: int, line: int) -> int:
     """Room for `size` elements. Points so far apart fall in different sets of the cache."""
     return (-(-size // line) | 1) * line
-
-
-def clear(target: Pointer, count: Value) -> None:
-    lanes = host.lanes(target.dtype.itemsize)
-    for i in loop(0, count, lanes):
-        store(target + i, simd.constant(0, target.dtype, lanes))

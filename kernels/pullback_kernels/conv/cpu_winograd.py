@@ -19,7 +19,7 @@ from pullback_kernels.conv.cpu_patches import POINTS, TABLE, Grid, Image, Patch
 from pullback_kernels.conv.cpu_transforms import PATCH, SIDE, Square
 from pullback_kernels.elementwise.cpu_epilogue import Epilogue
 from pullback_kernels.matmul import cpu_tile
-from pullback_kernels.matmul.cpu_packing import pack_columns
+from pullback_kernels.matmul.cpu_packing import fill, pack_columns
 from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.kernel import EmittedKernel
 from pullback_kernels.runtime.cpu.launches import workspace
@@ -175,7 +175,7 @@ class _Task:
         self.points = recast(self.table + TABLE, x)
         self.products = self.points + POINTS * plan.input_pitch
         self.zeros = self.products + POINTS * plan.product_pitch
-        patches.clear(self.zeros, source.channels)
+        fill(self.zeros, source.channels, 0)
 
         first, part = task // plan.parts * plan.block, task % plan.parts
         count = minimum(plan.block, plan.patches - first)

@@ -19,6 +19,7 @@ from pullback_kernels.conv.cpu_patches import POINTS, TABLE, Image, Patch
 from pullback_kernels.conv.cpu_transforms import PATCH, SIDE, Square
 from pullback_kernels.conv.cpu_winograd import patches_of
 from pullback_kernels.matmul import cpu_tile
+from pullback_kernels.matmul.cpu_packing import fill
 from pullback_kernels.reduce import cpu as reduce
 from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.kernel import EmittedKernel
@@ -62,16 +63,7 @@ def filter_gradient(x: Array, dy: Array, before: Pair, dw: Array) -> None:
     out = dw if plan.partials == 1 else workspace((plan.partials, dw.size), dw.dtype)
     _kernel(taps, bool(x.shape[3] % lanes or dy.shape[3] % lanes))(
         plan.partials * plan.blocks * plan.panels,
-        *(
-            plan,
-            grid,
-            Image.of(x, before),
-            Image.of(dy),
-            offsets,
-            x,
-            dy,
-            out,
-        ),
+        *(plan, grid, Image.of(x, before), Image.of(dy), offsets, x, dy, out),
     )
     if out is not dw:
         reduce.sum(out, dw, axes=(0,), keepdims=False)
@@ -130,7 +122,7 @@ class _Task:
         self.outputs = self.inputs + POINTS * plan.input_pitch
         self.sums = self.outputs + POINTS * plan.output_pitch
         self.zeros = self.sums + POINTS * plan.sum_pitch
-        patches.clear(self.zeros, plan.block + plan.width)
+        fill(self.zeros, plan.block + plan.width, 0)
 
         panel, rest = task % plan.panels, task // plan.panels
         row, column, partial = (

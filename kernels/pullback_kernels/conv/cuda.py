@@ -13,6 +13,7 @@ from pullback_kernels.conv import cuda_implicit, cuda_mma, cuda_patches, referen
 from pullback_kernels.conv.cuda_implicit import MainLoop
 from pullback_kernels.conv.cuda_problem import Pass, Problem, Way, product_of
 from pullback_kernels.elementwise.cuda_epilogue import Epilogue
+from pullback_kernels.limits import require_short_axes
 from pullback_kernels.runtime.arrays import Array
 from pullback_kernels.runtime.cuda import autotune, multiprocessors
 from pullback_kernels.runtime.cuda.common import (
@@ -78,6 +79,7 @@ def _formats(a: Array, b: Array, precision: str) -> tuple[int, str, bool]:
 
 
 def choose(problem: Problem, like: Array) -> Way:
+    require_short_axes("conv2d", *problem.x, *problem.w, *problem.window.lengths(*problem.x[1:3]))
     processors = multiprocessors(like)
     if math.prod(product_of(problem)) * problem.groups >= LEAST_WORK_TO_TUNE and (
         tuned := autotune.fastest(problem, like, lambda: _contest(problem, processors))

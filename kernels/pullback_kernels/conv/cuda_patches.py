@@ -11,12 +11,11 @@ from pullback_kernels.runtime.arrays import Array, namespace
 from pullback_kernels.runtime.cuda import CudaKernel
 from pullback_kernels.runtime.cuda.common import THREADS, ceil_div, is_aligned, pack_size
 from pullback_kernels.runtime.cuda.cublas import INT_MAX
-from pullback_kernels.window import Window
+from pullback_kernels.window import POINTWISE
 
 MAX_SCRATCH_BYTES = 256 << 20
 
 _SOURCE = Path(__file__).with_name("cuda_patches.cu")
-_POINTWISE = Window((1, 1), (1, 1), ((0, 0), (0, 0)))
 
 UNFOLD, FOLD = (
     [CudaKernel(_SOURCE, name, Element="T", THREADS=THREADS, PACKED=packed) for packed in (0, 1)]
@@ -26,7 +25,7 @@ UNFOLD, FOLD = (
 
 def is_plain_product(problem: Problem) -> bool:
     """Whether the image is its own matrix of patches."""
-    return problem.window[:3] == _POINTWISE[:3]
+    return problem.window[:3] == POINTWISE[:3]
 
 
 def accepts(problem: Problem) -> bool:

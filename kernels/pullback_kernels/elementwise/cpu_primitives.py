@@ -51,6 +51,11 @@ def _shift(move: Callable[[Value, Value], Value]) -> Callable[..., Value]:
     return emit
 
 
+def strong_multiply(a: Value, b: Value) -> Any:
+    a, b = simd.alike(a, b)
+    return select((a == 0) | (b == 0), 0, a * b)
+
+
 def _logaddexp(a: Value, b: Value) -> Value:
     gap = select(a == b, 0, abs(a - b))
     return simd.maximum(a, b) + vector_math.log1p(vector_math.exp(-gap))
@@ -71,7 +76,7 @@ _NUMBERS: Emitters = {
     "add": operator.add,
     "subtract": operator.sub,
     "multiply": operator.mul,
-    "strong_multiply": lambda a, b: select((a == 0) | (b == 0), 0, a * b),
+    "strong_multiply": strong_multiply,
     "floor_divide": lambda a, b: _divmod(*simd.alike(a, b))[0],
     "remainder": lambda a, b: _divmod(*simd.alike(a, b))[1],
     "negative": operator.neg,

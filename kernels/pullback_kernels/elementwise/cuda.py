@@ -18,9 +18,7 @@ from pullback_kernels.elementwise.cuda_primitives import EXPRESSIONS
 from pullback_kernels.elementwise.formula import Dtype, Formula, Step
 from pullback_kernels.elementwise.layout import Access, Layout, Shape, collapse
 from pullback_kernels.runtime.cuda import CudaKernel, strided
-from pullback_kernels.runtime.cuda.common import THREADS, ceil_div, is_aligned
-
-PACK_BYTES = 16
+from pullback_kernels.runtime.cuda.common import PACK_BYTES, THREADS, ceil_div, is_aligned
 
 _C_TYPES = {
     "b1": "bool",
@@ -82,6 +80,11 @@ def run(formula: Formula, *arrays: Any) -> None:
     launch(outputs[0].size, *arguments(layout, inputs, outputs))
 
 
+def is_huge(size: int) -> bool:
+    """Whether indices need 64 bits. Below this, 32 have room for the last block's overhang too."""
+    return size >= 1 << 31
+
+
 def layout_of(shape: Shape, inputs: Sequence[Any]) -> Layout:
     described = (
         None if isinstance(x, np.generic) else (x.shape, x.strides, x.itemsize) for x in inputs
@@ -118,7 +121,7 @@ def pack_width(formula: Formula, layout: Layout) -> int:
 @functools.lru_cache(maxsize=4096)
 def _prepare(formula: Formula, layout: Layout, aligned: bool) -> Any:
     size, width = math.prod(layout.shape), pack_width(formula, layout) if aligned else 1
-    compiled = kernel(formula, layout.access, len(layout.shape), width, size >= 1 << 31)
+    compiled = kernel(formula, layout.access, len(layout.shape), width, is_huge(size))
     return compiled[ceil_div(size, width * THREADS), THREADS]
 
 

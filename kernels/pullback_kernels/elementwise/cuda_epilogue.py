@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 
 from pullback_kernels.elementwise import cuda
 from pullback_kernels.elementwise.formula import Formula
-from pullback_kernels.elementwise.layout import Access, Layout
-from pullback_kernels.runtime.cuda.common import PACK_BYTES, is_aligned
+from pullback_kernels.elementwise.layout import Access
 from pullback_kernels.runtime.cuda.signature import C_TYPES
 
 
@@ -63,11 +62,9 @@ class Epilogue:
         count = len(self.formula.inputs)
         inputs, outputs = self.arrays[:count], self.arrays[count:]
         layout = cuda.layout_of(inputs[0].shape, inputs)
-        packed = [
-            x for x, how in zip(inputs, layout.access, strict=True) if how is Access.CONTIGUOUS
-        ]
-        width = _width(self.formula, layout) if is_aligned(*packed, *outputs) else 1
-        ndim, huge = len(layout.shape), math.prod(layout.shape) >= 1 << 31
+        packs = cuda.can_pack(layout, inputs, outputs)
+        width = math.gcd(cuda.pack_width(self.formula, layout), layout.shape[-1]) if packs else 1
+        ndim, huge = len(layout.shape), cuda.is_huge(math.prod(layout.shape))
         # The result is read from registers, as an array whose strides are 0.
         layout = layout._replace(access=(Access.CONTIGUOUS, *layout.access[1:]))
         arguments = cuda.arguments(layout, inputs, outputs)
@@ -94,13 +91,3 @@ def store(
     process = _PROCESS.format(width=width, rest=rest)
     made = _store(parts["process"], ["T* out", *parameters], *[_KEEP] * needed, process)
     return made._replace(prelude=f"using T = {C_TYPES[formula.inputs[0]]};")
-
-
-@functools.lru_cache(maxsize=4096)
-def _width(formula: Formula, layout: Layout) -> int:
-    """A pack may not straddle two rows, and each row must start aligned."""
-    packed = [i for i, how in enumerate(layout.access) if how is Access.CONTIGUOUS]
-    dtypes = [formula.inputs[0], *(formula.inputs[i] for i in packed), *formula.output_dtypes]
-    width = PACK_BYTES // max(dtype.itemsize for dtype in dtypes)
-    starts = [layout.shape[-1], *(stride for i in packed for stride in layout.strides[i][:-1])]
-    return 1 if any(start % width for start in starts) else width

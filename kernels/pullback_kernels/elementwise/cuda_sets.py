@@ -33,12 +33,13 @@ extern "C" __global__ void __launch_bounds__({threads}, 1) {name}_sets({paramete
 
 
 def run(formula: Formula, sets: Sequence[Sequence[Any]]) -> None:
-    """Each set is as `cuda.run` takes it. Those that are not flat and aligned run alone."""
+    """Each set is as `cuda.run` takes it. One that is huge, or not flat and aligned, runs alone."""
     alike = defaultdict(list)
     for arrays in sets:
         inputs, outputs = arrays[: len(formula.inputs)], arrays[len(formula.inputs) :]
         layout, size = cuda.layout_of(outputs[0].shape, inputs), outputs[0].size
-        if len(layout.shape) == 1 and size < 1 << 31 and cuda.can_pack(layout, inputs, outputs):
+        flat = len(layout.shape) == 1 and not cuda.is_huge(size)
+        if flat and cuda.can_pack(layout, inputs, outputs):
             key = layout.access, cuda.pack_width(formula, layout)
             alike[key].append((size, *cuda.arguments(layout, inputs, outputs)))
         else:

@@ -17,7 +17,6 @@ from pullback_kernels.runtime.arrays import namespace
 from pullback_kernels.runtime.cuda import CudaKernel, multiprocessors
 from pullback_kernels.runtime.cuda.common import THREADS, ceil_div, ceil_power_of_two
 
-LINE_BYTES = 128  # a block reads at least this much of a row, where the row has it
 BLOCKS_PER_MULTIPROCESSOR = 8
 LEAST_PACKS_PER_THREAD = 4
 
@@ -68,14 +67,14 @@ def run(formula: Formula, shape: Shape, axes: Shape, *arrays: Any) -> None:
         lanes = min(ceil_power_of_two(ceil_div(terms, width * LEAST_PACKS_PER_THREAD)), THREADS)
         blocks, terms_at_once = ceil_div(sums * lanes, THREADS), lanes * width
     else:
-        line = min(ceil_power_of_two(sums // width), LINE_BYTES // (width * out.itemsize))
+        line = min(ceil_power_of_two(sums // width), reduce.LINE_BYTES // (width * out.itemsize))
         lanes = max(THREADS // ceil_power_of_two(ceil_div(terms, LEAST_PACKS_PER_THREAD)), line)
         blocks, terms_at_once = ceil_div(sums, lanes * width), THREADS // lanes
     wanted = ceil_div(BLOCKS_PER_MULTIPROCESSOR * multiprocessors(out), blocks)
     parts = max(min(wanted, terms // (terms_at_once * LEAST_PACKS_PER_THREAD)), 1)
     partials = out if parts == 1 else namespace(out).empty((parts, sums), out.dtype)
 
-    launch = kernel(formula, layout.access, len(layout.shape), sums * terms >= 1 << 31, width)
+    launch = kernel(formula, layout.access, len(layout.shape), cuda.is_huge(sums * terms), width)
     launch[(blocks, parts), THREADS](
         partials, sums, terms, int(trailing), lanes, *cuda.arguments(layout, inputs, stored)
     )

@@ -1,8 +1,8 @@
 """Moves whole rows, and adds them in a fixed order.
 
-`scatter_add` groups the values by their target with a counting sort, which costs no more than
-writing the output does. Each target is then summed in float64 registers and stored once, so the
-result is the same on any number of threads, and a long run of one index loses nothing.
+`scatter_add` groups the values by their target with a counting sort. Each target is then summed in
+float64 registers and stored once, so the result is the same on any number of threads, and a long
+run of one index loses nothing.
 """
 
 import math
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback_kernels.elementwise.cpu_fill import assign
+from pullback_kernels.elementwise.cpu_fill import assign, clear
 from pullback_kernels.gather import reference
 from pullback_kernels.gather.reference import BAD_ID, BAD_INDEX, BAD_ROW, BAD_TARGET, Shape
 from pullback_kernels.runtime.arrays import overlap
@@ -25,6 +25,8 @@ Array = NDArray[Any]
 LEAST_WORK = 1 << 15
 # Rows lie anywhere, so the hardware cannot guess the next ones.
 ROWS_AHEAD = 4
+# With more targets than this for each value, a counter for every target costs more than a sort.
+SPARSE = 64
 
 
 def gather(x: Array, *rest: Array) -> None:
@@ -69,6 +71,16 @@ def scatter_add(values: Array, *rest: Array, shape: Shape) -> None:
     *indices, out = rest
     keys = reference.flat_places(BAD_TARGET, indices, shape)
     targets = math.prod(shape[: len(indices)])
+    if targets <= SPARSE * keys.size:
+        _sum_by_key(values, keys, targets, out)
+        return
+    used, ranks = np.unique(keys, return_inverse=True)
+    sums = np.empty((used.size, out.size // targets), out.dtype)
+    _sum_by_key(values, ranks, used.size, sums)
+    clear(out).reshape(targets, -1)[used] = sums
+
+
+def _sum_by_key(values: Array, keys: Array, targets: int, out: Array) -> None:
     starts, order = np.zeros(targets + 1, np.int64), np.empty(keys.size, np.int64)
     _GROUP(1, keys.size, targets, keys, starts, order)
     tasks = pool.task_count(values.size + out.size, LEAST_WORK)

@@ -86,4 +86,6 @@ def write_rows(table: Array, rows: Array, values: Array) -> Array:
 
 
 def _checked(check: faults.Check, indices: Sequence[Array], shape: Shape) -> tuple[Array, ...]:
+    if not all(index.size for index in indices):  # they broadcast to no place at all
+        return tuple(namespace(indices[0]).broadcast_arrays(*indices))
     return tuple(check.clamp(index, -n, n) for index, n in zip(indices, shape, strict=False))

@@ -6,10 +6,9 @@ from pullback_kernels.integer import cpu_depthwise, cpu_product, cpu_weightless
 from pullback_kernels.integer.cpu_product import Geometry
 from pullback_kernels.integer.cpu_rescale import UNUSED
 from pullback_kernels.integer.fixed_point import Multiplier, Output
-from pullback_kernels.integer.reference import POINTWISE
 from pullback_kernels.runtime.arrays import Array
 from pullback_kernels.runtime.cpu import pool
-from pullback_kernels.window import Pair, Window
+from pullback_kernels.window import POINTWISE, Pair, Window
 
 # In elements of the input.
 LEAST_TASK = 1 << 12

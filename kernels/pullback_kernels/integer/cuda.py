@@ -7,12 +7,13 @@ import numpy as np
 
 from pullback_kernels.integer.fixed_point import Multiplier, Output
 from pullback_kernels.integer.layout import QUAD
-from pullback_kernels.integer.reference import ADD_HEADROOM, POINTWISE, SUM_FRACTION
+from pullback_kernels.integer.reference import ADD_HEADROOM, SUM_FRACTION
+from pullback_kernels.limits import require_short_axes
 from pullback_kernels.runtime.arrays import Array
 from pullback_kernels.runtime.cuda.common import THREADS, ceil_div, ceil_power_of_two, row_teams
 from pullback_kernels.runtime.cuda.kernel import CudaKernel
 from pullback_kernels.runtime.cuda.mma import has_tensor_cores
-from pullback_kernels.window import Pair, Window
+from pullback_kernels.window import POINTWISE, Pair, Window
 
 PRODUCT_THREADS, PRODUCT_TILE = 128, 4096
 NARROW, WIDE = 32, 64
@@ -159,6 +160,7 @@ def _windows(x: Array, y: Array, window: Window, weight_zero: int = 0) -> tuple[
 
 
 def _axes(window: Window, shape: tuple[int, ...]) -> list[int]:
+    require_short_axes("integer layer", shape[3], *window.lengths(*shape[1:3]))
     positions = window.positions(*shape[1:3])
     return [n for i in (0, 1) for n in (shape[i + 1], positions[i], *window.along(i))]
 

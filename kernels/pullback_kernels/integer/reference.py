@@ -18,13 +18,12 @@ from pullback_kernels.integer.fixed_point import (
 )
 from pullback_kernels.integer.layout import unpack
 from pullback_kernels.runtime.arrays import Array, namespace
-from pullback_kernels.window import Pair, Window
+from pullback_kernels.window import POINTWISE, Pair, Window
 
 # The terms of a sum gain this many bits before they are brought to one scale.
 ADD_HEADROOM = 20
 # The fraction bits of a softmax's sum.
 SUM_FRACTION = 19
-POINTWISE = Window((1, 1), (1, 1), ((0, 0), (0, 0)))
 
 
 def conv2d(

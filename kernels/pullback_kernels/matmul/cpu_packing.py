@@ -1,9 +1,19 @@
 """Copies parts of a matrix into panels, which a register tile then reads from end to end."""
 
+from typing import Any
+
 from pullback_kernels.matmul import cpu_tile
 from pullback_kernels.runtime.cpu import host, simd
 from pullback_kernels.runtime.cpu.pointers import Pointer, gather, load, store
 from pullback_kernels.runtime.cpu.simd import Local, Value, loop, when
+
+
+@simd.primitive
+def fill(target: Any, count: Any, value: Any) -> None:
+    """Fills whole vectors, so the scratch needs room beyond `count`."""
+    lanes = host.lanes(target.dtype.itemsize)
+    for i in loop(0, count, lanes):
+        store(target + i, simd.splat(simd.as_value(value, target.dtype), lanes))
 
 
 def pack_rows(

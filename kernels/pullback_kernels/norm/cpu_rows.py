@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from pullback_kernels.matmul.cpu_packing import fill
 from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.kernel import share, specialized
 from pullback_kernels.runtime.cpu.launches import workspace
@@ -22,7 +23,7 @@ Array = NDArray[Any]
 LEAST_WORK = 1 << 14
 # Independent sums, to hide the latency of an addition.
 VECTORS = 2
-# In elements: keeps the sums of different tasks on different cache lines.
+# In elements: whole vectors, which keep the sums of different tasks on different cache lines.
 PADDING = 32
 
 
@@ -145,11 +146,6 @@ def _backward(centers: bool, lanes: int) -> Callable[..., None]:
                     at.add(db, given)
 
     @simd.primitive
-    def clear(array: Any, length: Any) -> None:
-        for at in Row(length, lanes).places():
-            at.store(array, simd.constant(0, array.dtype))
-
-    @simd.primitive
     def carry(run: Any, total: Any, length: Any) -> None:
         for at in Row(length, lanes).places():
             at.add(total, at.load(run))
@@ -168,9 +164,9 @@ def _backward(centers: bool, lanes: int) -> Callable[..., None]:
     ) -> None:
         run, total = runs + task * 2 * cut.pitch, sums + task * 2 * cut.pitch
         first, end = share(task, cut.tasks, cut.rows)
-        clear(total, 2 * cut.pitch)
+        fill(total, 2 * cut.pitch, 0)
         for start in range(first, end, RUN):
-            clear(run, 2 * cut.pitch)
+            fill(run, 2 * cut.pitch, 0)
             for i in range(start, start + RUN if start + RUN < end else end):
                 at = i * cut.length
                 one_row(cut.length, eps[0], x + at, gain, dy + at, dx + at, run, run + cut.pitch)

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback_kernels.limits import require_short_axes
 from pullback_kernels.runtime.arrays import Array
 from pullback_kernels.runtime.cuda.common import PackKernel, is_aligned, pack_size
 from pullback_kernels.window import Pair, Window
@@ -57,6 +58,7 @@ def _launch(kernel: PackKernel, arrays: tuple[Array, ...], *rest: Any) -> None:
 
 @functools.lru_cache(maxsize=1024)
 def _describe(window: Window, height: int, width: int, channels: int) -> Array:
+    require_short_axes("pool2d", *window.lengths(height, width))
     positions = window.positions(height, width)
     axes = [
         (

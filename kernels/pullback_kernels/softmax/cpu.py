@@ -11,11 +11,12 @@ from typing import Any
 
 from numpy.typing import NDArray
 
+from pullback_kernels.elementwise.cpu_primitives import strong_multiply
 from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.kernel import share, specialized
 from pullback_kernels.runtime.cpu.lines import Line, Place, Row, Strip
 from pullback_kernels.runtime.cpu.pointers import Pointer
-from pullback_kernels.runtime.cpu.simd import Value, select
+from pullback_kernels.runtime.cpu.simd import Value
 from pullback_kernels.runtime.cpu.vector_math import exp, log
 from pullback_kernels.softmax.reference import around
 
@@ -73,11 +74,11 @@ def _log_softmax(line: Line, x: Pointer, _: Pointer, y: Pointer) -> None:
 
 
 def _softmax_bp(line: Line, y: Pointer, dy: Pointer, dx: Pointer) -> None:
-    (total,) = line.sums(lambda at: [_strong_multiply(at.load(y), at.load(dy))], 1, y.dtype)
+    (total,) = line.sums(lambda at: [strong_multiply(at.load(y), at.load(dy))], 1, y.dtype)
     for at in line.places():
         for array in y, dy, dx:
             at.prefetch(array + line.ahead)
-        at.store(dx, _strong_multiply(at.load(y), at.load(dy) - total))
+        at.store(dx, strong_multiply(at.load(y), at.load(dy) - total))
 
 
 def _log_softmax_bp(line: Line, y: Pointer, dy: Pointer, dx: Pointer) -> None:
@@ -85,12 +86,7 @@ def _log_softmax_bp(line: Line, y: Pointer, dy: Pointer, dx: Pointer) -> None:
     for at in line.places():
         for array in y, dy, dx:
             at.prefetch(array + line.ahead)
-        at.store(dx, at.load(dy) - _strong_multiply(exp(at.load(y)), total))
-
-
-def _strong_multiply(a: Value, b: Value) -> Any:
-    a, b = simd.alike(a, b)
-    return select((a == 0) | (b == 0), 0, a * b)
+        at.store(dx, at.load(dy) - strong_multiply(exp(at.load(y)), total))
 
 
 _PASSES = {
