@@ -69,6 +69,19 @@ def test_odd_keys(key):
     np.testing.assert_array_equal(pb.asarray(x)[key].numpy(), x[key], strict=True)
 
 
+def test_assigning_at_a_tensor_index_is_one_op_over_the_whole(device):
+    def write(cache, places, new):
+        cache[:, places] = new
+        return cache
+
+    cache, places = np.zeros((2, 5, 3), "float32"), np.array([4, 1, -1])
+    new = np.arange(18, dtype="float32").reshape(2, 3, 3)
+    with pb.kernels("tuned"), pb.profile() as profile:
+        found = write(*map(pb.asarray, (cache, places, new)))
+    assert [row.name for row in profile.rows()] == ["scatter"]
+    np.testing.assert_array_equal(found.numpy(), write(cache, places, new))
+
+
 def test_a_mask_with_one_value_works_under_vmap():
     def clamp(row):
         row[row < 0] = 0

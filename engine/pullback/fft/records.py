@@ -23,8 +23,14 @@ def _complex(rng: Any, *shape: int) -> Any:
     return rng.normal(size=shape) + 1j * rng.normal(size=shape)
 
 
+def _require_points(x: Spec, *lengths: int) -> None:
+    if 0 in lengths:
+        raise ShapeError(f"needs at least one point, but the lengths are {lengths} for {x.shape}")
+
+
 def _infer_fft(x: Spec, *, axes: Shape, inverse: bool, norm: str) -> Spec:
     dtypes.require("c", x=x.dtype)
+    _require_points(x, *(x.shape[axis] for axis in axes))
     return x
 
 
@@ -62,6 +68,7 @@ def _copies(n: int, like: Tensor) -> Tensor:
 
 def _infer_rfft(x: Spec, *, norm: str) -> Spec:
     dtypes.require("f", x=x.dtype)
+    _require_points(x, x.shape[-1])
     shape = *x.shape[:-1], x.shape[-1] // 2 + 1
     return Spec.of(shape, dtypes.promote(x.dtype, dtypes.complex64))
 
@@ -94,6 +101,7 @@ rfft_op: Op = builtin(
 
 def _infer_irfft(x: Spec, *, n: int, norm: str) -> Spec:
     dtypes.require("c", x=x.dtype)
+    _require_points(x, n)
     if x.shape[-1] != n // 2 + 1:
         raise ShapeError(f"{n} points need {n // 2 + 1} frequencies, but the shape is {x.shape}")
     return Spec.of((*x.shape[:-1], n), dtypes.real_part(x.dtype))

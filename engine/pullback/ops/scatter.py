@@ -101,7 +101,7 @@ scatter_op: Op = builtin(
         batch=_batch,
         samples=lambda rng: [
             Sample(rng.normal(size=(2, 5, 3)), rng.normal(size=(2, 4, 3)), [1, 4, -4, 0], axis=1),
-            Sample(rng.normal(size=(5, 4)), rng.normal(size=(2, 3)), [[0], [2]], [3, -1, 0], axis=0),
+            Sample(rng.normal(size=(5, 4)), rng.normal(size=(2, 3)), [[0], [2]], [3, 3, 0], axis=0),
             Sample(rng.normal(size=(2, 3)), rng.normal(size=2), 1, axis=1),
             Sample(np.ones(3), np.ones(1), [3], axis=0).raises(IndexError),
             Sample(np.ones(3), np.ones(2), [0], axis=0).raises(ShapeError),

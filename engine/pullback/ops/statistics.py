@@ -8,7 +8,7 @@ from pullback.core.spec import as_axes, as_axis
 from pullback.core.tensor import Tensor
 from pullback.ops.arithmetic import conj, real
 from pullback.ops.exponential import sqrt
-from pullback.ops.reduce import Axes, mean, sum
+from pullback.ops.reduce import Axes, max_op, mean, min_op, reduce_with, sum
 from pullback.ops.shape import broadcast_to, concat
 
 
@@ -34,24 +34,29 @@ def std(x: Any, /, axis: Axes = None, *, correction: float = 0.0, keepdims: bool
     return sqrt(variance).astype(dtype)
 
 
-def _count(name: str, x: Any, truth: bool, axis: Axes, keepdims: bool) -> Tensor:
-    truths = convert.tensor(name, x).astype(dtypes.bool_)
-    return sum(truths if truth else ~truths, as_axes(name, axis, truths.ndim), keepdims=keepdims)
-
-
 def count_nonzero(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """How many elements are not 0."""
-    return _count("count_nonzero", x, True, axis, keepdims)
+    truths = convert.tensor("count_nonzero", x).astype(dtypes.bool_)
+    return sum(truths, as_axes("count_nonzero", axis, truths.ndim), keepdims=keepdims)
+
+
+def _holds(name: str, x: Any, axis: Axes, keepdims: bool, *, everywhere: bool) -> Tensor:
+    truths = convert.tensor(name, x).astype(dtypes.bool_)
+    axes = as_axes(name, axis, truths.ndim)
+    if not truths.size:  # which has no extremum
+        return (sum(truths, axes, keepdims=keepdims) == 0) == everywhere
+    # A count would first widen every element to eight bytes.
+    return reduce_with(min_op if everywhere else max_op, truths, axes, keepdims)
 
 
 def any(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether some element is not 0."""
-    return _count("any", x, True, axis, keepdims) > 0
+    return _holds("any", x, axis, keepdims, everywhere=False)
 
 
 def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
     """Whether no element is 0."""
-    return _count("all", x, False, axis, keepdims) == 0
+    return _holds("all", x, axis, keepdims, everywhere=True)
 
 
 def diff(
