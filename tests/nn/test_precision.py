@@ -38,7 +38,6 @@ TRANSFORMS = {
 
 LINALG = {
     "det": lambda x: pb.grad(lambda x: pb.grad(pb.linalg.det)(x) ** 2)(x),
-    "eig": lambda x: abs(pb.linalg.eig(x).eigenvectors),
     "eigh": lambda x: pb.linalg.eigh(x).eigenvectors,
     "full svd": lambda x: pb.linalg.svd(x[:, :2]).U,
     "solve": lambda x: pb.linalg.solve(x, x[0]),

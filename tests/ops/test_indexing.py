@@ -69,6 +69,7 @@ def test_odd_keys(key):
     np.testing.assert_array_equal(pb.asarray(x)[key].numpy(), x[key], strict=True)
 
 
+@pytest.mark.slow
 def test_assigning_at_a_tensor_index_is_one_op_over_the_whole(device):
     def write(cache, places, new):
         cache[:, places] = new

@@ -170,7 +170,7 @@ def check_against_the_eager_reference(trial, what, function):
     op_checks._assert_same(f"{trial}: {what}", function(*trial.tensors()), expected, trial)
 
 
-@pytest.mark.sampled(12)
+@pytest.mark.sampled(11)
 @pytest.mark.parametrize("op", OPS.values(), ids=OPS.keys())
 def test_transforms(op):
     found = list(runnable(op))

@@ -94,7 +94,7 @@ def values(*shape):
     return np.random.default_rng(shape).uniform(0.5, 2, shape)
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("case", CASES.values(), ids=CASES.keys())
 def test_against_numpy(device, case):
     compared = 0
