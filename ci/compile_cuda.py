@@ -27,6 +27,7 @@ from pullback_kernels.elementwise import cuda_epilogue, cuda_sets, cuda_sum
 from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.elementwise.layout import Access
 from pullback_kernels.runtime.cuda import CudaKernel, gpu
+from pullback_kernels.runtime.cuda.common import PACK_BYTES
 from pullback_kernels.runtime.cuda.mma import FORMATS
 
 # Real architectures: the virtual `compute_80` stops at PTX, before registers are assigned.
@@ -75,7 +76,7 @@ def generated_kernels() -> Iterator[CudaKernel]:
     """The kernel of each elementwise op and of its slopes, and one formula in every layout."""
     formulas = {repr(formula): formula for formula in _formulas() if generator.supports(formula)}
     for formula in formulas.values():
-        width = generator.PACK_BYTES // max(4, *(dtype.itemsize for dtype in formula.dtypes))
+        width = PACK_BYTES // max(4, *(dtype.itemsize for dtype in formula.dtypes))
         yield generator.kernel(formula, (Access.CONTIGUOUS,) * len(formula.inputs), 1, width, False)
     widest = max(formulas.values(), key=lambda formula: len(formula.inputs))
     mixed = tuple(itertools.islice(itertools.cycle(Access), len(widest.inputs)))
@@ -86,7 +87,7 @@ def generated_kernels() -> Iterator[CudaKernel]:
     for dtype in pb.int8, pb.int16:
         narrow, width = (
             add.formula([pb.Spec((), dtype)] * 2, {}),
-            generator.PACK_BYTES // dtype.itemsize,
+            PACK_BYTES // dtype.itemsize,
         )
         yield generator.kernel(narrow, (Access.CONTIGUOUS,) * 2, 1, width, False)
     flat = tuple(Access.CONTIGUOUS if i < 4 else Access.UNIFORM for i in range(len(widest.inputs)))

@@ -109,3 +109,19 @@ def test_a_mask_with_one_value_works_under_vmap():
 def test_bad_keys(device, key, message):
     with pytest.raises(IndexError, match=message):
         pb.ones((3, 2))[key].numpy()
+
+
+@pytest.mark.parametrize("key", [np.s_[::-1], np.arange(301)[::-1]], ids=["slice", "indices"])
+def test_jit_assigns_a_tensor_into_itself(device, key):
+    def mirrored(x):
+        y = x * 2
+        y[key] = y
+        y[[3, 3]] = x[:2]
+        return y + 1
+
+    compiled = pb.jit(mirrored)
+    for start in range(3):
+        x = np.arange(start, start + 301, dtype="float32")
+        expected = 2 * x[::-1] + 1
+        expected[3] = x[1] + 1
+        np.testing.assert_array_equal(compiled(x).numpy(), expected)

@@ -148,3 +148,12 @@ def test_clipping_sums_duplicates_first():
     by_norm, by_value = optim.clip_by_global_norm(gradient, 2.5), optim.clip_by_value(gradient, 3.5)
     assert all(each.parts for each in (gradient, by_norm, by_value))
     assert (by_norm.tolist(), by_value.tolist()) == ([1.5, 0, 2], [3, 0, 3.5])
+
+
+@pytest.mark.parametrize("compile_", [lambda f: f, pb.jit], ids=["eager", "jit"])
+def test_a_table_may_be_written_with_its_own_rows(device, compile_):
+    table = pb.Variable(np.arange(600.0).reshape(300, 2))
+    mirror = compile_(lambda: optim.write_rows(table, np.arange(300)[::-1], table))
+    for _ in range(3):
+        mirror()
+    assert table.tolist() == np.arange(600.0).reshape(300, 2)[::-1].tolist()

@@ -17,6 +17,7 @@ from pullback.devices import Device
 from pullback.graph.body import Body, Node, Value
 from pullback.graph.fused_ops import ChainAndSum, ProductAndChain
 from pullback.graph.simplify import VIEWS
+from pullback.graph.updates import Together
 from pullback.ops.elementwise import Elementwise
 
 ALIGNMENT = 256
@@ -135,4 +136,6 @@ def _may_overwrite(node: Node, new: Value) -> Sequence[Value]:
         return [] if new is node.outputs[-1] else [old for old in node.inputs if old not in factors]
     if isinstance(node.op, Elementwise | ChainAndSum):
         return node.inputs
-    return node.replaces[node.outputs.index(new) :][:1]
+    replaced = node.replaces[node.outputs.index(new) :][:1]
+    # A kernel that moves elements would write over those that it has yet to read, as in x[p] = x.
+    return [old for old in replaced if isinstance(node.op, Together) or node.inputs.count(old) == 1]

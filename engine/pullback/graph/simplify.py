@@ -19,6 +19,7 @@ from pullback.graph.body import Body, Node, Value
 from pullback.graph.trace import Trace
 from pullback.ops.creation import identity_op, is_filled_with_zero, stop_gradient_op
 from pullback.ops.registry import BUILTIN
+from pullback.ops.scatter import scatter_op
 from pullback.ops.shape import broadcast_to_op, permute_dims_op, reshape_op
 from pullback.ops.slicing import slice_op, update_slice_op
 from pullback.ops.update import copy_op
@@ -113,7 +114,7 @@ class Simplifier(Trace):
         result = super().apply(op, inputs, params)
         made = Origin(op, [x._alias() for x in inputs], params, as_tuple(result))
         self._origins.update((y._data, made) for y in made.outputs)
-        if op is update_slice_op:
+        if op is update_slice_op or op is scatter_op:
             self.body.nodes[-1].replaces = self.body.nodes[-1].inputs[:1]
         return result
 
