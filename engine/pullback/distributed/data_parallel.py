@@ -72,7 +72,7 @@ class DataParallel(Optimizer):
         return f"DataParallel({self.optimizer!r})"
 
     @property
-    def lr(self) -> Any:  # type: ignore[override]
+    def lr(self) -> Any:
         """That of the optimizer."""
         return self.optimizer.lr
 

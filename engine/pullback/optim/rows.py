@@ -15,10 +15,9 @@ from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.errors import DtypeError, ShapeError
-from pullback.ops.arithmetic import where
-from pullback.ops.creation import arange
-from pullback.ops.gather import gather_op, scatter_add_op, scatter_max_op
+from pullback.ops.gather import gather_op, scatter_add_op
 from pullback.ops.registry import builtin
+from pullback.ops.scatter import scatter_op
 from pullback.ops.shape import concat
 from pullback.ops.sorting import searchsorted, sort
 from pullback.optim.checks import working_dtype
@@ -80,15 +79,6 @@ def _infer(table: Spec, rows: Spec, values: Spec) -> Spec:
     return table
 
 
-def _composition(table: Tensor, rows: Tensor, values: Tensor) -> Tensor:
-    if not rows.size:
-        return table
-    numbers = arange(1, rows.size + 1, device=rows.device).astype(dtypes.uint64)
-    writer = scatter_max_op(numbers, rows, shape=table.shape[:1]).astype(dtypes.int64) - 1
-    written = (writer >= 0).reshape((len(table), *[1] * (table.ndim - 1)))
-    return where(written, gather_op(values, writer), table)
-
-
 write_rows_op = builtin(
     Op(
         "write_rows",
@@ -96,7 +86,7 @@ write_rows_op = builtin(
         reference=reference.write_rows,
         cpu=Kernel("pullback_kernels.gather.cpu:write_rows"),
         cuda=Kernel("pullback_kernels.gather.cuda:write_rows"),
-        composition=_composition,
+        composition=lambda table, rows, values: scatter_op(table, values, rows, axis=0),
         samples=lambda rng: [
             Sample(rng.normal(size=(5, 3)), [3, 0], rng.normal(size=(2, 3))),
             Sample(rng.normal(size=4), [2], rng.normal(size=1)),

@@ -50,4 +50,5 @@ class Communicator:
 
 def _array(address: int, count: int, kind: int) -> NDArray[Any]:
     dtype = np.dtype(_DTYPES[kind])
-    return np.frombuffer((ctypes.c_char * (count * dtype.itemsize)).from_address(address), dtype)
+    memory = (ctypes.c_uint8 * (count * dtype.itemsize)).from_address(address)
+    return np.ctypeslib.as_array(memory).view(dtype)
