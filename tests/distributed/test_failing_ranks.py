@@ -56,10 +56,11 @@ def test_a_rank_that_is_stuck_is_given_up(code):
 
 
 @pytest.mark.slow
-def test_a_rank_that_ends_before_the_import_is_given_up():
-    code = "import os; os.environ['PMI_RANK'] == '1' or __import__('pullback')"
+@pytest.mark.parametrize("first", ["pass", "from mpi4py import MPI"])
+def test_a_rank_that_ends_before_the_import_is_given_up(first):
+    code = f"{first}; import os; os.environ['PMI_RANK'] == '1' or __import__('pullback')"
     job = mpiexec(2, "-c", code, PULLBACK_TIMEOUT="1")
-    assert job.returncode != 0 and "every_rank_has_started" in job.stdout, job.stdout
+    assert job.returncode != 0 and "every_rank_has_imported" in job.stdout, job.stdout
 
 
 @pytest.mark.slow

@@ -59,36 +59,40 @@ def join() -> None:
     announced = next((int(os.environ[name]) for name in _SIZES if name in os.environ), None)
     if announced == 1 or os.environ.get("PULLBACK_MPI") == "0":
         return
+    timeout = _timeout()
+    # MPI holds the GIL while it starts, and this is the one timer that does not need it.
+    faulthandler.dump_traceback_later(timeout, exit=True, file=2)
+    try:
+        _job = _once_every_rank_has_imported_pullback(announced, timeout)
+    except RankError as error:
+        _obstacle = str(error)
+    finally:
+        faulthandler.cancel_dump_traceback_later()
+
+
+def _once_every_rank_has_imported_pullback(announced: int | None, timeout: float) -> Job | None:
     if os.environ.get(_JOINED, str(os.getpid())) != str(os.getpid()) or _lost_launcher():
-        _obstacle = (
+        raise RankError(
             "this process was started by a rank, and is not one itself. Set PULLBACK_MPI=0 for it "
             "to count as alone"
         )
-        return
-    timeout = _timeout()
-    try:
-        mpi = _mpi_once_every_rank_has_started(timeout)
-    except (ImportError, RuntimeError) as error:
-        _obstacle = (
-            f"several ranks need mpi4py and an MPI library ({str(error).splitlines()[0]}). In a "
-            'clone of Pullback, run `pip install ".[mpi]"`'
-        )
-        return
+    mpi = _started_mpi()
     if mpi.COMM_WORLD.Get_size() == 1:
         atexit.register(lambda: mpi.Is_finalized() or mpi.Finalize())
-        if announced:
-            _obstacle = (
-                f"{announced} ranks were started, but MPI finds one. The launcher must be that of "
-                f"the library that mpi4py loads, which is {mpi.get_vendor()[0]}"
-            )
-        return
+        if not announced:
+            return None
+        raise RankError(
+            f"{announced} ranks were started, but MPI finds one. The launcher must be that of the "
+            f"library that mpi4py loads, which is {mpi.get_vendor()[0]}"
+        )
     os.environ[_JOINED] = str(os.getpid())
     # A communicator of our own, so that the program may use MPI too.
-    _job = Job(mpi.COMM_WORLD.Dup(), timeout)
-    ending.watch_over(_job, mpi)
-    _share_machine(_job.communicator.Split_type(mpi.COMM_TYPE_SHARED))
-    stream.load_state(_job.communicator.bcast(stream.state().numpy()))
-    stream.set_rank(_job.rank)
+    job = Job(mpi.COMM_WORLD.Dup(), timeout)
+    ending.watch_over(job, mpi)
+    _share_machine(job.communicator.Split_type(mpi.COMM_TYPE_SHARED))
+    stream.load_state(job.communicator.bcast(stream.state().numpy()))
+    stream.set_rank(job.rank)
+    return job
 
 
 def _lost_launcher() -> bool:
@@ -112,20 +116,20 @@ def _timeout() -> float:
     return seconds
 
 
-def _mpi_once_every_rank_has_started(timeout: float) -> Any:
-    # The import holds the GIL while it waits, and this is the one timer that does not need it.
-    faulthandler.dump_traceback_later(timeout, exit=True, file=2)
+def _started_mpi() -> Any:
     try:
         import mpi4py
 
         # `ending` does it, as mpi4py would also do it in a forked child, and crash.
         mpi4py.rc.finalize = False
         from mpi4py import MPI
-
-        if not MPI.Is_initialized():
-            MPI.Init_thread()
-    finally:
-        faulthandler.cancel_dump_traceback_later()
+    except (ImportError, RuntimeError) as error:
+        raise RankError(
+            f"several ranks need mpi4py and an MPI library ({str(error).splitlines()[0]}). In a "
+            'clone of Pullback, run `pip install ".[mpi]"`'
+        ) from None
+    if not MPI.Is_initialized():
+        MPI.Init_thread()
     return MPI
 
 
