@@ -17,7 +17,7 @@ FAILURES = {
     ),
     "returns early": ("sys.exit(0)", "rank 1: exiting"),
     "exits": ("sys.exit(3)", "rank 1: exiting"),
-    "vanishes": ("os._exit(1)", "rank 1 of 2 died"),
+    "vanishes": ("os._exit(0)", "rank 1 of 2 died"),
     "is killed": (KILL, "rank 1 of 2 died"),
     "leaves a child": (f"{KILL} if os.fork() else time.sleep(999)", "rank 1 of 2 died"),
     "other shape": ("distributed.all_reduce(np.ones(3))", "rank 1: all_reduce of float64[3]"),

@@ -101,7 +101,7 @@ def test_a_step_reads_nothing_from_the_device(compile_):
 def test_the_scale_stays_finite_and_above_zero():
     w = pb.Variable(0.0)
     for scale, gradient in (2.0**48, 1.0), (2.0**-16, np.nan):
-        sgd = optim.LossScaling(optim.SGD(), scale, growth_interval=1)
+        sgd = optim.LossScaling(optim.SGD(), scale=scale, growth_interval=1)
         sgd.apply_gradients([(gradient, w)])
         assert sgd.scale.item() == scale
 

@@ -97,20 +97,19 @@ def test_memory_is_flat_without_the_cycle_collector(mode, make, steps):
     rates = iter(np.linspace(1e-3, 1e-4 if long else 1e-3, 2 * steps).tolist())
 
     def memory_after(count):
-        """Python's count of blocks, and the resident pages, which include native memory."""
+        """Objects in cycles, Python's blocks, and resident pages, which include native memory."""
         for _ in range(count):
             step(next(batches), next(rates)).item()
         pages = int(Path("/proc/self/statm").read_text().split()[1])
-        return np.array([sys.getallocatedblocks(), pages])
+        # Collecting also empties Python's lists of free tuples, which count as blocks.
+        return gc.collect(), sys.getallocatedblocks(), pages
 
-    memory_after(1200 if long else 5)
-    gc.collect()
     gc.disable()
     try:
-        blocks, pages = -memory_after(10) + memory_after(steps)
-        cycles = gc.collect()
+        _, blocks, pages = memory_after(1200 if long else 5)
+        cycles, blocks_after, pages_after = memory_after(steps)
     finally:
         gc.enable()
     assert cycles == 0
-    if long:  # Python's own free lists fill with a few thousand objects
-        assert blocks < steps / 2 and pages < steps / 20
+    if long:
+        assert blocks_after - blocks < steps / 20 and pages_after - pages < steps / 20

@@ -56,19 +56,22 @@ def watch_over(job: Job, mpi: Any) -> None:
 class _Witness:
     """A shell that prints a message if this process ends before dismissing it.
 
-    MPICH's launcher kills all ranks when one's socket closes, often in silence. The shell holds
-    that socket open until it has spoken. It then ends the rank's children, or the launcher would
-    wait for their output.
+    MPICH's launcher would end the job in silence, and perhaps with the status 0. So the shell holds
+    the rank's socket to it, and aborts by that once it has spoken. It then ends the rank's
+    children, or the launcher would wait for their output.
     """
 
     def __init__(self, message: str) -> None:
         self._sockets = [int(os.environ["PMI_FD"])] if "PMI_FD" in os.environ else []
         reading, writing = os.pipe()
         self._pipe = [writing]
-        end_group = "kill -s TERM 0" if os.getpgrp() == os.getpid() else ":"
-        script = f'trap "" INT; read -r line || {{ echo "$0" >&2; {end_group}; }}'
+        steps = ['trap "" INT PIPE', "read -r line && exit", 'echo "$0" >&2']
+        steps += [f"sleep {TIME_TO_PRINT}", "echo cmd=abort exitcode=1 2>&-"] * len(self._sockets)
+        steps += ["kill -s TERM 0"] * (os.getpgrp() == os.getpid())
         self._shell = subprocess.Popen(
-            ["/bin/sh", "-c", script, message], stdin=reading, pass_fds=self._sockets
+            ["/bin/sh", "-c", "; ".join(steps), message],
+            stdin=reading,
+            stdout=next(iter(self._sockets), subprocess.DEVNULL),
         )
         os.close(reading)
 
