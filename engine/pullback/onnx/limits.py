@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 
 from pullback.core.interpreter import Interpreter, Params, as_tuple
 from pullback.core.op import Op
+from pullback.core.sample import Sample
 from pullback.core.tensor import Tensor
 from pullback.graph.control import cond, while_loop
 from pullback.onnx.errors import ModelError
+from pullback.ops.registry import builtin
 
 MOST_AXES = 32
 # Of graphs within graphs.
@@ -69,13 +71,20 @@ def checked_steps(steps: int) -> int:
 
 
 def _require_within(steps: Any, *, most: int, name: str = "") -> Any:
-    if steps > most:
+    if (steps > most).any():
         raise ModelError(f"{name}{steps} steps are more than max_steps, which is {most}")
     return steps
 
 
-_within_op = Op("onnx_steps_within", lambda steps, **_: steps, reference=_require_within)
-_within_op._checks_values = True
+_within_op = builtin(
+    Op(
+        "onnx_steps_within",
+        lambda steps, **_: steps,
+        reference=_require_within,
+        samples=[Sample(3, most=3), Sample([1, 2], most=3)],
+    ),
+    checks_values=True,
+)
 
 
 def bounded_while(test: Callable[..., Tensor], body: Callable[..., Any], state: list[Any]) -> Any:

@@ -13,11 +13,13 @@ from pullback.core import convert, dtypes
 from pullback.core.dtypes import Dtype
 from pullback.core.interpreter import top
 from pullback.core.op import Op
+from pullback.core.sample import Sample
 from pullback.core.spec import as_axis
 from pullback.core.tensor import Tensor
 from pullback.errors import DerivativeError, DtypeError, ShapeError
 from pullback.ops.arithmetic import astype, where
 from pullback.ops.logic import isnan
+from pullback.ops.registry import builtin
 from pullback.ops.rounding import clip, trunc
 
 BYTES = (dtypes.int8, dtypes.uint8)
@@ -89,11 +91,14 @@ def _unless_differentiated(x: Tensor) -> Tensor:
 
 
 # An op, so that a graph holds the check until it is differentiated. Compiling expands it away.
-_constant_op: Op = Op(
-    "quantize_input",
-    lambda x: x,
-    composition=_unless_differentiated,
-    batch=lambda _, x: _constant_op(x),
+_constant_op: Op = builtin(
+    Op(
+        "quantize_input",
+        lambda x: x,
+        composition=_unless_differentiated,
+        batch=lambda _, x: _constant_op(x),
+        samples=[Sample([[1, -2, 3]])],  # on floats, it refuses the derivatives that samples get
+    )
 )
 
 
