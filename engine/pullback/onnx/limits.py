@@ -8,6 +8,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from pullback.core.interpreter import Interpreter, Params, as_tuple
 from pullback.core.op import Op
 from pullback.core.sample import Sample
@@ -71,7 +73,7 @@ def checked_steps(steps: int) -> int:
 
 
 def _require_within(steps: Any, *, most: int, name: str = "") -> Any:
-    if (steps > most).any():
+    if np.any(steps > most):
         raise ModelError(f"{name}{steps} steps are more than max_steps, which is {most}")
     return steps
 

@@ -40,7 +40,7 @@ def builtin_ops() -> dict[str, Op]:
     """Every built-in op, with those of the packages that load on first use."""
     package = importlib.import_module("pullback")
     for module in pkgutil.walk_packages(package.__path__, "pullback."):
-        if module.name.split(".")[1] not in ("cli", "testing"):
+        if module.name.split(".")[1] not in ("cli", "testing", "onnx", "tflite"):
             importlib.import_module(module.name)
     return dict(BUILTIN)
 
