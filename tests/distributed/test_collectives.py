@@ -1,15 +1,19 @@
 """`all_reduce`, sharded batches, and each rank's share of its machine."""
 
+import importlib
 import os
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 import pullback as pb
 from pullback import devices
 from pullback_kernels.collective import cuda
+from pullback_kernels.runtime import faults, sim
 from pullback_kernels.runtime.cuda import Unavailable, gpu
+from pullback_kernels.runtime.sim.nccl import Nccl
 from ranks import passes
 
 
@@ -164,3 +168,26 @@ def test_nccl_starts_only_with_the_library_and_a_card_for_each(cards, monkeypatc
         start((False, "elsewhere"))
     with pytest.raises(Unavailable, match="ranks 0 and 1 both use the card at 0000:01"):
         start(None)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64", "float32", "float64", "complex64"])
+def test_the_calls_to_nccl_with_one_rank(gpu_xp, dtype):
+    """All of them that a machine with one card can make."""
+    if gpu_xp is sim.xp:
+        alone = SimpleNamespace(all_reduce=copy_over, all_gather=copy_over, broadcast=lambda x: x)
+        nccl = cuda.NcclCollectives(Nccl(alone), 0, lambda own: [own], lambda: 0)
+    elif importlib.import_module("cupy.cuda.nccl").available:
+        nccl = cuda.on_card(0, 0, lambda own: [own])
+    else:
+        pytest.skip("needs NCCL")
+    x = gpu_xp.asarray(np.arange(1, 8).astype(dtype))
+    total, every = gpu_xp.zeros(7, dtype), gpu_xp.zeros((1, 7), dtype)
+    nccl.all_reduce(x, total)
+    nccl.all_gather(x, every)
+    nccl.broadcast(x)
+    faults.raise_pending(x)
+    assert x.get().tolist() == total.get().tolist() == every.get()[0].tolist() == [*range(1, 8)]
+
+
+def copy_over(x, y):
+    y[...] = x
