@@ -5,6 +5,7 @@ import zlib
 import pytest
 
 DEVICES = ("cpu", "cuda-sim", "cuda")
+NO_COMPILER = "cuda-sim needs a C++ compiler"
 
 
 def pytest_addoption(parser):
@@ -30,6 +31,19 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [item for item in items if _in_sample(item)]
     if not config.getoption("--huge"):
         items[:] = [item for item in items if not item.get_closest_marker("huge")]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    """For a test that names cuda-sim itself, and so has no fixture to skip it."""
+    from pullback_kernels.runtime.cuda import Unavailable
+
+    try:
+        return (yield)
+    except Unavailable as error:
+        if str(error).startswith(NO_COMPILER):
+            pytest.skip(NO_COMPILER)
+        raise
 
 
 @pytest.hookimpl(wrapper=True)
@@ -68,7 +82,7 @@ def _require(request):
     from pullback_kernels.runtime.cuda import gpu
 
     if request.param == "cuda-sim" and sim.compiler() is None:
-        pytest.skip("cuda-sim needs a C++ compiler")
+        pytest.skip(NO_COMPILER)
     # Asked for by name, a missing GPU is a failure.
     if request.param == "cuda" and not gpu.count() and not request.config.getoption("--device"):
         pytest.skip("no GPU")
