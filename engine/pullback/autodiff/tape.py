@@ -127,11 +127,14 @@ class Recorder(Interpreter):
             wanted = [*map(needed.__contains__, input_ids)]
             for id_, found in zip(input_ids, op._pull(dy, inputs, out, params, wanted)):  # noqa: B905
                 if found is not None:
-                    gradients[id_] = _sum(gradients[id_], found) if id_ in gradients else found
+                    gradients[id_] = (
+                        found if id_ not in gradients else add_gradients(gradients[id_], found)
+                    )
         return gradients
 
 
-def _sum(a: Tensor, b: Tensor) -> Tensor:
+def add_gradients(a: Tensor, b: Tensor) -> Tensor:
+    """Their sum, which is sparse if both are."""
     if type(a) is SparseRows and type(b) is SparseRows and a.parts and b.parts:
         rows, values = map(concat, zip(a.parts, b.parts, strict=True))
         return SparseRows(rows, values, a._spec)
@@ -260,7 +263,9 @@ class Tape(Block):
         results = []
         for source, each in zip(leaves, ids, strict=True):
             parts = [found[id_] for id_ in each if id_ in found]
-            total = functools.reduce(_sum, parts) if parts else gradient_or_zeros(None, source)
+            total = (
+                functools.reduce(add_gradients, parts) if parts else gradient_or_zeros(None, source)
+            )
             results.append(total._alias())
         return tree.rebuild(sources, results)
 

@@ -17,6 +17,7 @@ from pullback.core.tensor import Tensor
 from pullback.graph.control import cond, while_loop
 from pullback.onnx.errors import ModelError
 from pullback.ops.registry import builtin
+from pullback_kernels.runtime.blocks import Changed
 
 MOST_AXES = 32
 # Of graphs within graphs.
@@ -38,20 +39,15 @@ class _Account:
     repeats: int = 1
 
 
-_account: ContextVar[_Account] = ContextVar("onnx_limits")
+_account: ContextVar[_Account | None] = ContextVar("onnx_limits", default=None)
 
 
 def _current() -> _Account:
-    return _account.get(None) or _Account(Limits())
+    return _account.get() or _Account(Limits())
 
 
-@contextlib.contextmanager
-def enforced(limits: Limits) -> Iterator[None]:
-    token = _account.set(_Account(limits))
-    try:
-        yield
-    finally:
-        _account.reset(token)
+def enforced(limits: Limits) -> Changed[_Account | None]:
+    return Changed(_account, lambda _: _Account(limits))
 
 
 def checked_shape(sizes: Iterable[Any]) -> tuple[int, ...]:

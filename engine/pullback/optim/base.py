@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from pullback import hints
-from pullback.autodiff.tape import Tape
+from pullback.autodiff.tape import Tape, add_gradients
 from pullback.core import convert, dtypes, live
 from pullback.core.interpreter import top
 from pullback.core.spec import Spec
@@ -19,7 +19,7 @@ from pullback.errors import DtypeError, ShapeError
 from pullback.graph.interludes import with_values
 from pullback.ops.creation import zeros
 from pullback.optim import checks
-from pullback.optim.rows import add_gradients, distinct, parts_of
+from pullback.optim.rows import distinct, parts_of
 from pullback.optim.schedules import Schedule
 from pullback.optim.state import Memory, Record, entry
 

@@ -18,7 +18,6 @@ from pullback.errors import DtypeError, ShapeError
 from pullback.ops.gather import gather_op, scatter_add_op
 from pullback.ops.registry import builtin
 from pullback.ops.scatter import scatter_op
-from pullback.ops.shape import concat
 from pullback.ops.sorting import searchsorted, sort
 from pullback.optim.checks import working_dtype
 from pullback_kernels.gather import reference
@@ -27,14 +26,6 @@ from pullback_kernels.gather import reference
 def parts_of(gradient: Any) -> tuple[Tensor, Tensor] | None:
     """The rows and values of a gradient that is sparse."""
     return gradient.parts if type(gradient) is SparseRows else None
-
-
-def add_gradients(a: Tensor, b: Tensor) -> Tensor:
-    """Their sum, which is sparse if both are."""
-    first, second = parts_of(a), parts_of(b)
-    if first is None or second is None:
-        return a + b
-    return SparseRows(concat([first[0], second[0]]), concat([first[1], second[1]]), a._spec)
 
 
 def merged(rows: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:

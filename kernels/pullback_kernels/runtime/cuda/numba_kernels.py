@@ -7,12 +7,13 @@ import importlib
 import importlib.util
 import sys
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback_kernels.runtime.arrays import Array, namespace
+from pullback_kernels.runtime.blocks import Changed
 from pullback_kernels.runtime.cuda import arguments, gpu
 from pullback_kernels.runtime.cuda.backend import Dim3, Extent, launch_shape, on_simulator
 from pullback_kernels.runtime.cuda.errors import Unavailable
@@ -45,16 +46,7 @@ def accept_numba(like: Array) -> contextlib.AbstractContextManager[None]:
     if "numba.cuda" not in sys.modules or namespace(like) is np:
         return _NOTHING_TO_DO
     _intercept_launches()
-    return _accept()
-
-
-@contextlib.contextmanager
-def _accept() -> Iterator[None]:
-    token = _accepting.set(True)
-    try:
-        yield
-    finally:
-        _accepting.reset(token)
+    return Changed(_accepting, lambda _: True)
 
 
 @functools.cache

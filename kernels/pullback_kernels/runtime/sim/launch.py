@@ -1,18 +1,18 @@
 """Running CUDA C++ on the host: device.h stands in for CUDA, and scheduler.cpp for the card."""
 
-import contextlib
 import contextvars
 import ctypes
 import functools
 import re
 import sys
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback_kernels.runtime import locks
+from pullback_kernels.runtime.blocks import Changed
 from pullback_kernels.runtime.cuda.backend import Dim3, Launcher, Program
 from pullback_kernels.runtime.cuda.errors import CompileError, KernelError
 from pullback_kernels.runtime.sim import memory, toolchain
@@ -41,16 +41,11 @@ _MISSING = re.compile(r"No such file|file not found|__\w+\W+was not declared|ide
 _ALIGNMENT = re.compile(r"\b(?:__align__|alignas)\s*\((?:[^()]|\([^()]*\))*\)")
 
 
-@contextlib.contextmanager
-def thread_order(order: str) -> Iterator[None]:
+def thread_order(order: str) -> Changed[int]:
     """Sets the order in which threads, warps and blocks run. A right kernel does not mind."""
     if order not in THREAD_ORDERS:
         raise ValueError(f"thread_order: expected one of {THREAD_ORDERS}, got {order!r}")
-    token = _order.set(THREAD_ORDERS.index(order))
-    try:
-        yield
-    finally:
-        _order.reset(token)
+    return Changed(_order, lambda _: THREAD_ORDERS.index(order))
 
 
 def multiprocessors(card: int) -> int:
