@@ -17,7 +17,7 @@ dev_PACKAGES := mpich $(if $(GPU_EXTRA),,cupy-cuda13x)
 ENV ?= test
 PYTEST = .venv-$(ENV)/bin/python -m pytest -n auto --maxprocesses 8 --dist worksteal
 
-.PHONY: demo test test-full lint docs bench clean
+.PHONY: demo test test-full test-cuda lint docs bench clean
 .PRECIOUS: .venv-%/installed
 
 demo: .venv-demo/installed
@@ -28,6 +28,10 @@ test: .venv-$(ENV)/installed
 
 test-full: .venv-$(ENV)/installed
 	$(PYTEST) --full $(ARGS)
+
+# The tests of the device cuda, on real CuPy over a stand-in for the driver with two cards.
+test-cuda: .venv-$(ENV)/installed
+	PATH="$(CURDIR)/.venv-$(ENV)/bin:$$PATH" CUPY_ON_HOST_CARDS=2 ci/with-cupy $(PYTEST) --device cuda $(ARGS)
 
 lint: .venv-dev/installed
 	PATH="$(CURDIR)/.venv-dev/bin:$$PATH" ci/lint

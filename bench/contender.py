@@ -36,6 +36,8 @@ def make_step(
 
 
 def _serve(pipe: Connection, threads: int | None, *what: Any) -> None:
+    # Or JAX would take three quarters of the GPU that the contenders share.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
     if threads:
         os.environ["PULLBACK_NUM_THREADS"] = str(threads)
     try:
@@ -66,7 +68,10 @@ class Contender:
         self._pipe, theirs = context.Pipe()
         context.Process(target=_serve, args=(theirs, threads, *what)).start()
         theirs.close()
-        self.losses: list[float] | str = self._pipe.recv()
+        try:
+            self.losses: list[float] | str = self._pipe.recv()
+        except EOFError:
+            self.losses = "its process died"
 
     def seconds(self) -> float:
         self._pipe.send(True)

@@ -5,6 +5,7 @@ import json
 import platform
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -97,6 +98,11 @@ def machine(device: str) -> dict[str, str]:
         "numpy": np.__version__,
         "commit": commit.stdout.strip() or "unknown",
     }
+
+
+def progress(row: Row) -> None:
+    """Shows a row at once, in case the run is cut short."""
+    print(", ".join(f"{name}: {_cell(value)}" for name, value in row.items()), file=sys.stderr)
 
 
 def report(rows: Sequence[Row], options: argparse.Namespace, **facts: Any) -> None:

@@ -5,6 +5,7 @@ ceiling is timed again in every row, taking turns with the kernel, since a share
 """
 
 import functools
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -37,9 +38,9 @@ def copies(device: str, torch: Any) -> tuple[int, dict[str, Run]]:
     return 8 * LARGE, ways
 
 
-def products(device: str, torch: Any) -> tuple[int, dict[str, Run]]:
+def products(device: str, torch: Any, size: int | None) -> tuple[int, dict[str, Run]]:
     """The operations in a large float32 product, and each library's way to do it."""
-    xp, n = devices.find(device).xp, 1536 if device == "cpu" else 8192
+    xp, n = devices.find(device).xp, size or (1536 if device == "cpu" else 8192)
     a = xp.asarray(np.random.default_rng(0).standard_normal((n, n), "f"))
     b, out = a.copy(), a.copy()
     ways: dict[str, Run] = {xp.__name__: lambda: xp.matmul(a, b, out=out)}
@@ -63,7 +64,9 @@ def verified(case: Case, inputs: list[Any], device: str) -> Run:
         expected = case.ours(*wide)().numpy()
     error = np.abs(run().numpy() - expected).max() / np.abs(expected).max()
     if not error < TOLERANCE:
-        raise SystemExit(f"{case.name} is wrong: it is off by {error:.1e} of the largest value")
+        raise ArithmeticError(
+            f"{case.name} is wrong: it is off by {error:.1e} of the largest value"
+        )
     return run
 
 
@@ -90,17 +93,24 @@ def measure(case: Case, ceiling: tuple[int, str, Run], torch: Any, options: Any)
 def main() -> None:
     parser = harness.parser(__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="parts of the names of rows to run")
+    parser.add_argument("--sgemm-size", type=int, help="by default 1536 on a CPU, 8192 on a GPU")
     options = parser.parse_args()
     torch = harness.load_torch(options.device)
     copy = fastest(copies(options.device, torch), options.device)
-    sgemm = fastest(products(options.device, torch), options.device)
-    rows = [
-        measure(case, copy if case.bytes else sgemm, torch, options)
-        for case in all_cases()
-        if any(part in case.name for part in options.only)
-    ]
+    sgemm = fastest(products(options.device, torch, options.sgemm_size), options.device)
+    rows: list[harness.Row] = []
+    for case in all_cases():
+        if any(part in case.name for part in options.only):
+            try:
+                rows.append(measure(case, copy if case.bytes else sgemm, torch, options))
+            except Exception as error:  # one broken kernel must not hide the others
+                traceback.print_exc()
+                rows.append({"kernel": case.name, "FAILED": f"{error}".partition("\n")[0]})
+            harness.progress(rows[-1])
     facts = {"torch": torch and torch.__version__, "copy by": copy[1], "SGEMM by": sgemm[1]}
     harness.report(rows, options, **facts)
+    if any("FAILED" in row for row in rows):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

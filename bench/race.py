@@ -20,11 +20,14 @@ TOLERANCES = {"full": 5e-3, "tf32": 1e-2, "bfloat16": 5e-2}
 
 def race(workload: str, options: Any) -> harness.Row:
     row: harness.Row = {"workload": workload}
-    running, expected = {}, None
+    running: dict[str, Contender] = {}
+    expected = None
     for engine in options.engines:
         each = Contender(engine, workload, dict(options.size), options.device, options.precision)
         if isinstance(each.losses, str):
             if ENGINES[engine][0] == "pullback":
+                for other in running.values():
+                    other.finish()
                 raise SystemExit(f"{workload} fails in {engine}: {each.losses}")
             print(f"{workload} fails in {engine}: {each.losses}")
             row[f"{engine} ms"] = "fails"

@@ -1,12 +1,21 @@
-"""Compiles every CUDA kernel with NVRTC, which needs no GPU. Fails on an error or a spill."""
+"""Compiles the CUDA kernels with NVRTC, which needs no GPU. Fails on an error or a spill.
 
+With --full, each kernel is compiled for every card under both CUDA 12 and CUDA 13. Without it, each
+is compiled for one of those targets in four, always the same ones.
+"""
+
+import argparse
+import ctypes
+import functools
 import importlib
+import importlib.metadata
 import itertools
 import os
 import pkgutil
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -26,12 +35,14 @@ from pullback_kernels.elementwise import cuda as generator
 from pullback_kernels.elementwise import cuda_epilogue, cuda_sets, cuda_sum
 from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.elementwise.layout import Access
-from pullback_kernels.runtime.cuda import CudaKernel, gpu
+from pullback_kernels.runtime.cuda import CudaKernel
 from pullback_kernels.runtime.cuda.common import PACK_BYTES
+from pullback_kernels.runtime.cuda.launch import COMPILER_OPTIONS
 from pullback_kernels.runtime.cuda.mma import FORMATS
 
-# Real architectures: the virtual `compute_80` stops at PTX, before registers are assigned.
-ARCHITECTURES = ("sm_80", "sm_90")
+ARCHITECTURES = (75, 80, 86, 89, 90, 120)
+NVRTC_PACKAGES = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
+SAMPLED = 4
 DTYPES = ("float32", "float64")
 
 _SPILL = re.compile(
@@ -39,11 +50,22 @@ _SPILL = re.compile(
 )
 
 
+class Target(NamedTuple):
+    architecture: int
+    cuda: int
+
+    def __str__(self) -> str:
+        return f"sm_{self.architecture} under CUDA {self.cuda}"
+
+
+TARGETS = [Target(*pair) for pair in itertools.product(ARCHITECTURES, NVRTC_PACKAGES)]
+
+
 class Job(NamedTuple):
     """One compilation, which serves all the kernels that share a source and its defines."""
 
     code: str
-    architecture: str
+    target: Target
 
 
 def module_kernels() -> Iterator[CudaKernel]:
@@ -141,26 +163,29 @@ def _longest_line(path: Path) -> str:
     return max(path.read_text("utf-8").splitlines(), key=len)
 
 
-def check(kernels: Iterable[CudaKernel]) -> list[str]:
-    """What is wrong with `kernels`, on any architecture and for any dtype."""
+def check(
+    kernels: Iterable[CudaKernel], targets: Sequence[Target] = TARGETS, sampled: int = 1
+) -> list[str]:
+    """What is wrong with `kernels` for any dtype, on one in `sampled` of the targets."""
     labels: dict[Job, set[str]] = {}
     for kernel in kernels:
         for dtype in DTYPES if kernel.generic else (None,):
-            for architecture in ARCHITECTURES:
-                job = Job(kernel.program(dtype).code, architecture)
-                labels.setdefault(job, set()).add(
-                    f"{kernel.name}<{dtype or ''}>".removesuffix("<>")
-                )
+            code = kernel.program(dtype).code
+            # Without the paths of its files, so that the sample is the same in every clone.
+            start = zlib.crc32(re.sub(r"#line .*", "", code).encode()) % sampled
+            for target in targets[start::sampled]:
+                label = f"{kernel.name}<{dtype or ''}>".removesuffix("<>")
+                labels.setdefault(Job(code, target), set()).add(label)
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC runs without the interpreter's lock
         return [
-            f"{', '.join(sorted(labels[job]))} for {job.architecture}: {problem}"
+            f"{', '.join(sorted(labels[job]))} for {job.target}: {problem}"
             for job, problems in zip(labels, pool.map(_problems, labels), strict=True)
             for problem in problems
         ]
 
 
 def _problems(job: Job) -> list[str]:
-    compiled, log = compile_with_nvrtc(job.code, job.architecture)
+    compiled, log = compile_with_nvrtc(job.code, job.target)
     if not compiled:
         return [f"does not compile\n{log}"]
     report = _SPILL.findall(log)
@@ -173,27 +198,42 @@ def _problems(job: Job) -> list[str]:
     ]
 
 
-def compile_with_nvrtc(code: str, architecture: str) -> tuple[bool, str]:
-    """Whether `code` compiles with the options that CuPy would use, and the compiler's log."""
-    nvrtc = importlib.import_module("cuda.bindings.nvrtc")
-    options = [*gpu.COMPILER_OPTIONS, "-ftz=true", f"-arch={architecture}", "--ptxas-options=-v"]
-    _, program = nvrtc.nvrtcCreateProgram(code.encode(), b"kernel.cu", 0, [], [])
+def compile_with_nvrtc(code: str, target: Target) -> tuple[bool, str]:
+    """Whether `code` compiles with the options that a GPU gets, and the compiler's log."""
+    nvrtc, program, size = load_nvrtc(target.cuda), ctypes.c_void_p(), ctypes.c_size_t()
+    # A real architecture: the virtual `compute_80` stops at PTX, before registers are assigned.
+    options = [*COMPILER_OPTIONS, f"-arch=sm_{target.architecture}", "--ptxas-options=-v"]
+    words = (ctypes.c_char_p * len(options))(*map(str.encode, options))
+    nvrtc.nvrtcCreateProgram(ctypes.byref(program), code.encode(), b"kernel.cu", 0, None, None)
     try:
-        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
-        log = bytearray(nvrtc.nvrtcGetProgramLogSize(program)[1])
+        status = nvrtc.nvrtcCompileProgram(program, len(options), words)
+        nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
+        log = ctypes.create_string_buffer(size.value)
         nvrtc.nvrtcGetProgramLog(program, log)
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
-    return status == nvrtc.nvrtcResult.NVRTC_SUCCESS, log.rstrip(b"\0").decode(errors="replace")
+        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
+    return not status, log.value.decode(errors="replace")
+
+
+@functools.cache
+def load_nvrtc(cuda: int) -> ctypes.CDLL:
+    files = importlib.metadata.files(NVRTC_PACKAGES[cuda]) or []
+    return ctypes.CDLL(str(next(f for f in files if f.name == f"libnvrtc.so.{cuda}").locate()))
 
 
 def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--full", action="store_true", help="every kernel for every target")
+    sampled = 1 if parser.parse_args().full else SAMPLED
+    # With the driver's cache, NVRTC may skip ptxas, and so say nothing of spills.
+    os.environ["CUDA_CACHE_DISABLE"] = "1"
     kernels = [*module_kernels(), *convolution_kernels(), *generated_kernels()]
     kernels += attention_on_tensor_cores.every_kernel()
-    problems = [*overlooked(kernels), *check(kernels)]
+    problems = [*overlooked(kernels), *check(kernels, TARGETS, sampled)]
     for problem in problems:
         print(problem, file=sys.stderr)
-    print(f"{len(kernels)} kernels for {' and '.join(ARCHITECTURES)}: {len(problems)} problems")
+    each = f"{len(TARGETS) // sampled} of {len(TARGETS)} targets"
+    print(f"{len(kernels)} kernels, each for {each}: {len(problems)} problems")
     return 1 if problems else 0
 
 

@@ -1,5 +1,7 @@
 """Fixtures that run a test on each device, and the options that choose which tests run."""
 
+import contextlib
+import sys
 import zlib
 
 import pytest
@@ -14,6 +16,9 @@ def pytest_addoption(parser):
     parser.addoption("--huge", action="store_true", help="also the tests that need 20 GB")
     parser.addoption("--strict-skips", action="store_true", help="only GPU tests may skip")
     parser.addoption("--no-memory-pool", action="store_true", help="for compute-sanitizer")
+    parser.addoption(
+        "--user-stream", action="store_true", help="on cuda, under a stream and card of the user's"
+    )
 
 
 def pytest_configure(config):
@@ -74,7 +79,7 @@ def _in_sample(item):
 
 def _device_of(item):
     params = item.callspec.params if hasattr(item, "callspec") else {}
-    return params.get("device") or params.get("gpu_xp")
+    return params.get("device") or params.get("gpu_xp") or params.get("cupy")
 
 
 def _require(request):
@@ -94,7 +99,11 @@ def device(request):
     """The name of a device, which is also the default during the test."""
     import pullback as pb
 
-    with pb.device(_require(request)):
+    with pb.device(_require(request)), contextlib.ExitStack() as stack:
+        if request.param == "cuda" and request.config.getoption("--user-stream"):
+            cuda = pb.ones(1).device.xp.cuda
+            stack.enter_context(cuda.Stream(non_blocking=True))
+            stack.enter_context(cuda.Device(cuda.runtime.getDeviceCount() - 1))
         yield request.param
 
 
@@ -105,3 +114,20 @@ def gpu_xp(request):
     from pullback_kernels.runtime.cuda import gpu
 
     return gpu.load() if _require(request) == "cuda" else sim.xp
+
+
+@pytest.fixture(params=["cuda"])
+def cupy(request):
+    """Real CuPy, on a GPU or under ci/with-cupy. The default device is cuda during the test."""
+    import pullback as pb
+
+    with pb.device(_require(request)):
+        yield sys.modules["cupy"]
+
+
+@pytest.fixture
+def stand_in(cupy):
+    """The driver of ci/with-cupy, for what a real card would not show every time."""
+    if "on_host.driver" not in sys.modules:
+        pytest.skip("needs ci/with-cupy")
+    return sys.modules["on_host.driver"]

@@ -2,19 +2,17 @@
 
 import importlib
 import os
-import sys
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-import pullback as pb
-from pullback import devices
 from pullback_kernels.collective import cuda
 from pullback_kernels.runtime import faults, sim
-from pullback_kernels.runtime.cuda import Unavailable, gpu
+from pullback_kernels.runtime.cuda import Unavailable
 from pullback_kernels.runtime.sim.nccl import Nccl
 from ranks import passes
+from stress.fresh_process import run_python
 
 
 @pytest.mark.slow
@@ -124,50 +122,34 @@ def test_the_share_of_cores_follows_the_binding(cores, share):
     assert share_of_cores(set(cores[0]), [*map(set, cores)]) == share
 
 
-@pytest.fixture
-def cards(monkeypatch):
-    """A machine with two cards, on which `used` lists those that were made current."""
-    found = SimpleNamespace(count=2, used=[])
-
-    def device(card):
-        return SimpleNamespace(use=lambda: found.used.append(card), pci_bus_id=f"0000:0{card}:00.0")
-
-    runtime = SimpleNamespace(runtimeGetVersion=lambda: 13000, getDevice=lambda: 1)
-    cupy = SimpleNamespace(cuda=SimpleNamespace(Device=device, runtime=runtime))
-    monkeypatch.setattr(gpu, "load", lambda: cupy)
-    monkeypatch.setattr(gpu, "count", lambda: found.count)
-    for name in "_own_card", "_gpu":
-        monkeypatch.setattr(devices, name, getattr(devices, name).__wrapped__)
-    monkeypatch.setattr(devices, "_local_rank", 0)
-    return found
-
-
-def test_each_rank_has_its_own_card(cards):
-    devices.prefer_card(1)
-    own, other = devices.find("cuda"), devices.find("cuda:0")
-    assert (own.card, str(own), other.card, str(other)) == (1, "cuda", 0, "cuda:0")
-    assert own == "cuda:1" and other != "cuda" and set(cards.used) == {1}
-    devices.prefer_card(2)
-    with pytest.raises(pb.DeviceError, match="more ranks than its 2 cards"):
-        devices.find("cuda")
-    cards.count = 1  # as when the launcher sets CUDA_VISIBLE_DEVICES
-    assert devices.find("cuda").card == 0
+def test_each_rank_has_its_own_card(stand_in):
+    code = """
+        import cupy, pytest
+        import pullback as pb
+        from pullback import devices
+        devices.prefer_card(RANK)
+    """
+    second = """
+        own, other = devices.find("cuda"), devices.find("cuda:0")
+        assert (own.card, str(own), other.card, str(other)) == (1, "cuda", 0, "cuda:0")
+        assert own == "cuda:1" and other != "cuda" and cupy.cuda.runtime.getDevice() == 1
+    """
+    third = """
+        with pytest.raises(pb.DeviceError, match="more ranks than its 2 cards"):
+            devices.find("cuda")
+    """
+    run_python(code.replace("RANK", "1"), second, CUPY_ON_HOST_CARDS=2)
+    run_python(code.replace("RANK", "2"), third, CUPY_ON_HOST_CARDS=2)
+    # As when the launcher sets CUDA_VISIBLE_DEVICES.
+    alone = "assert devices.find('cuda').card == 0"
+    run_python(code.replace("RANK", "2"), alone, CUPY_ON_HOST_CARDS=1)
 
 
-def test_nccl_starts_only_with_the_library_and_a_card_for_each(cards, monkeypatch):
-    made = []
-    library = SimpleNamespace(available=True, NcclCommunicator=lambda *args: made.append(args))
-    monkeypatch.setitem(sys.modules, "cupy.cuda.nccl", library)
-
-    def start(rank_0):
-        cuda.on_card(1, 1, lambda own: [b"id", own] if own is None else [rank_0 or own, own])
-
-    start((True, "elsewhere"))
-    assert made == [(2, b"id", 1)]
-    with pytest.raises(Unavailable, match=r"on rank 0\. Run `pip install nvidia-nccl-cu13`"):
-        start((False, "elsewhere"))
-    with pytest.raises(Unavailable, match="ranks 0 and 1 both use the card at 0000:01"):
-        start(None)
+def test_nccl_starts_only_with_the_library_and_a_card_for_each(cupy):
+    with pytest.raises(Unavailable, match=r"on rank 0\. Run `pip install nvidia-nccl-cu1[23]`"):
+        cuda.on_card(0, 1, lambda own: [(False, "elsewhere"), own])
+    with pytest.raises(Unavailable, match="ranks 0 and 1 both use the card at 0000:"):
+        cuda.on_card(0, 1, lambda own: [(True, own[1])] * 2)
 
 
 @pytest.mark.parametrize("dtype", ["int64", "uint64", "float32", "float64", "complex64"])

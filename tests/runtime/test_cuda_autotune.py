@@ -1,19 +1,16 @@
 """The choice among ways, with a clock that the tests set. On a GPU, with the real one."""
 
-import ctypes
 import sys
 import warnings
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 from pullback_kernels.conv import cuda as conv
 from pullback_kernels.conv.cuda_patches import Patches
 from pullback_kernels.conv.cuda_problem import Pass, Problem
 from pullback_kernels.runtime import cache, sim
-from pullback_kernels.runtime.cuda import CompileError, KernelError, autotune, cublas, gpu
-from pullback_kernels.runtime.sim import toolchain
+from pullback_kernels.runtime.cuda import CompileError, KernelError, autotune
 from pullback_kernels.window import Window
 
 SAME = Window((3, 3), (1, 1), ((1, 1), (1, 1)))
@@ -168,98 +165,15 @@ def test_a_convolution_takes_the_way_that_wins(no_choices_on_disk, monkeypatch, 
         assert conv.choose(problem, like) == Patches() and len(card.timed) >= 2
 
 
-@pytest.mark.parametrize("gpu_xp", ["cuda"], indirect=True)  # the simulator is never timed
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("pass_", Pass)
 @pytest.mark.parametrize("precision", ["full", "tf32", "bfloat16", "float16"])
-def test_every_way_passes_on_a_gpu(gpu_xp, no_choices_on_disk, precision, pass_):
-    problem = Problem(pass_, (8, 19, 20, 72), (3, 3, 72, 136), SAME, 1, 4, precision, True)
+def test_every_way_passes_on_a_gpu(cupy, no_choices_on_disk, monkeypatch, precision, pass_):
+    # The stand-in takes a minute over a problem that is worth tuning.
+    small = "on_host" in sys.modules
+    shapes = ((2, 7, 6, 40), (3, 3, 40, 72)) if small else ((8, 19, 20, 72), (3, 3, 72, 136))
+    monkeypatch.setattr(conv, "LEAST_WORK_TO_TUNE", 1)
+    problem = Problem(pass_, *shapes, SAME, 1, 4, precision, True)
     with warnings.catch_warnings(action="error"):
-        way = conv.choose(problem, gpu_xp.empty(1, "float32"))
+        way = conv.choose(problem, cupy.empty(1, "float32"))
     assert list(autotune._chosen.values()) == [way]
-
-
-# What only a GPU can run, against mocks
-
-
-def test_timing_replays_a_graph_between_events(monkeypatch):
-    log, now, rounds = [], [0.0], iter([50.0, 12.0, 8.0, 9.0, 30.0])
-
-    class Event:
-        def record(self, stream=None):
-            assert stream == "current"
-            self.time = now[0]
-
-        def synchronize(self):
-            log.append("wait")
-
-    def capture(card, launch):
-        launch()
-        return lambda: now.__setitem__(0, now[0] + next(rounds))
-
-    cuda = SimpleNamespace(
-        Event=Event,
-        get_current_stream=lambda: "current",
-        get_elapsed_time=lambda start, end: log.index("wait") and end.time - start.time,
-        runtime=SimpleNamespace(getDevice=lambda: 0),
-    )
-    monkeypatch.setattr(gpu, "load", lambda: SimpleNamespace(cuda=cuda))
-    monkeypatch.setattr(gpu, "capture", capture)
-    assert gpu.seconds(0, lambda: log.append("kernel")) == 0.008 / log.count("kernel")
-
-
-def test_cupy_has_what_tuning_calls():
-    cuda = pytest.importorskip("cupy").cuda
-    assert all(map(callable, [cuda.Event.record, cuda.Event.synchronize, cuda.get_elapsed_time]))
-    assert all(map(callable, [cuda.Stream.is_capturing, cuda.nvrtc.getVersion]))
-    assert issubclass(cuda.memory.OutOfMemoryError, MemoryError)
-
-
-# The prototypes of cublas_api.h. The product is written down as it arrives through the C ABI.
-MOCK_CUBLAS = r"""
-#include <stdio.h>
-#pragma GCC visibility push(default)
-extern "C" {
-char call[512];
-const char* cublasGetStatusName(int) { return ""; }
-int cublasCreate_v2(void**) { return 0; }
-int cublasSetStream_v2(void*, void*) { return 0; }
-int cublasSetWorkspace_v2(void*, void*, size_t) { return 0; }
-int cublasSgemmStridedBatched() { return !sprintf(call, "full"); }
-int cublasGemmStridedBatchedEx(void*, int ta, int tb, int m, int n, int k, const float* alpha,
-    const void* a, int at, int lda, long long sa, const void* b, int bt, int ldb, long long sb,
-    const float* beta, void* c, int ct, int ldc, long long sc, int batch, int compute, int algo) {
-  return !sprintf(call, "%d%d %dx%dx%d %g %p/%d/%d/%lld %p/%d/%d/%lld %g %p/%d/%d/%lld %d %d %d",
-      ta, tb, m, n, k, *alpha, a, at, lda, sa, b, bt, ldb, sb, *beta, c, ct, ldc, sc, batch,
-      compute, algo);
-}
-}
-"""
-
-
-@needs_compiler
-@pytest.mark.parametrize(("precision", "code"), [("float16", 74), ("bfloat16", 75), ("tf32", 77)])
-def test_cublas_gets_the_compute_type(monkeypatch, precision, code):
-    library = toolchain.load("mock_cublas_ex", MOCK_CUBLAS, ())
-    found = SimpleNamespace(abs_path=library._name)
-    pathfinder = SimpleNamespace(load_nvidia_dynamic_lib=lambda name: found)
-    cuda = SimpleNamespace(
-        alloc=lambda size: SimpleNamespace(ptr=1),
-        get_current_stream=lambda: SimpleNamespace(ptr=0),
-        runtime=SimpleNamespace(getDevice=lambda: 0),
-    )
-    monkeypatch.setitem(sys.modules, "cuda.pathfinder", pathfinder)
-    monkeypatch.setattr(gpu, "load", lambda: SimpleNamespace(cuda=cuda))
-    for name in "_library", "_handle":
-        monkeypatch.setattr(cublas, name, getattr(cublas, name).__wrapped__)
-    a, b, c = (cublas.Matrices(n << 40, n, n << 32) for n in (10, 11, 12))
-    call = cublas.Gemm(0, 1, 3, 4, 5, a, b, 1, c, 2, precision)
-    written = (ctypes.c_char * 512).in_dll(library, "call")
-
-    cublas.gemm(call, [sim.xp.empty(1, np.float32)])
-    assert written.value.decode() == (
-        f"01 3x4x5 1 0xa0000000000/0/10/{10 << 32} 0xb0000000000/0/11/{11 << 32} 1 "
-        f"0xc0000000000/0/12/{12 << 32} 2 {code} -1"
-    )
-    monkeypatch.setattr(cublas, "has_tensor_cores", lambda array: False)
-    cublas.gemm(call, [sim.xp.empty(1, np.float32)])
-    assert written.value == b"full"

@@ -27,10 +27,10 @@ extern "C" __global__ void __launch_bounds__(1024, 2) sums(const T* x, T* y, int
 
 @pytest.fixture
 def check():
-    nvrtc = pytest.importorskip("cuda.bindings.nvrtc")
     try:
-        nvrtc.nvrtcVersion()
-    except RuntimeError:
+        for cuda in script.NVRTC_PACKAGES:
+            script.load_nvrtc(cuda)
+    except ImportError:
         pytest.skip("needs NVRTC")
     return script.check
 
@@ -40,17 +40,26 @@ def test_a_good_kernel_passes(check):
 
 
 def test_a_spill_fails_on_each_architecture_and_dtype(check):
-    problems = check([CudaKernel(SUMS, "sums", COUNT=64)])
+    targets = [script.Target(80, 12), script.Target(90, 13)]
+    problems = check([CudaKernel(SUMS, "sums", COUNT=64)], targets)
     assert [problem.partition(" registers")[0] for problem in problems] == [
         f"sums<{dtype}> for {architecture}: sums spills"
         for dtype in ("float32", "float64")
-        for architecture in ("sm_80", "sm_90")
+        for architecture in ("sm_80 under CUDA 12", "sm_90 under CUDA 13")
     ]
 
 
 def test_an_error_fails_with_the_authors_line(check):
     problems = check([CudaKernel(SUMS, "sums", COUNT="undefined")])
-    assert len(problems) == 4 and all("sums.cu(5): error" in problem for problem in problems)
+    assert len(problems) == 24 and all("sums.cu(5): error" in problem for problem in problems)
+
+
+def test_an_instruction_that_a_card_lacks_fails_for_that_card(check):
+    source = 'extern "C" __global__ void k(int* x) { asm volatile("cp.async.commit_group;"); }'
+    assert [problem.partition(":")[0] for problem in check([CudaKernel(source, "k")])] == [
+        "k for sm_75 under CUDA 12",
+        "k for sm_75 under CUDA 13",
+    ]
 
 
 def test_a_file_that_no_kernel_comes_from_is_reported():

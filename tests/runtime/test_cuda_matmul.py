@@ -104,3 +104,12 @@ def test_the_stand_in_refuses_what_cublas_would_get_wrong():
     ]:
         with pytest.raises(KernelError, match=message):
             simulated.gemm(good._replace(**change), arrays)
+
+
+@pytest.mark.parametrize(("precision", "bits"), [("tf32", 11), ("float16", 11), ("bfloat16", 8)])
+def test_cublas_gets_the_precision(cupy, stand_in, precision, bits):
+    """A card is free to round less than it may, but the stand-in does as it is told."""
+    steps = 2.0 ** -np.arange(1, 20)
+    a, out = cupy.asarray((1 + steps)[:, None], "f"), cupy.empty((19, 1), "f")
+    matmul(a, cupy.ones((1, 1), "f"), out, precision=precision)
+    assert ((out == a).get()[:, 0] == (steps > 2.0**-bits)).all()

@@ -1,15 +1,10 @@
 """A MemoryError names the function, the bytes and the device, and the engine goes on."""
 
-import contextlib
 import sys
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 
 import pullback as pb
-from pullback.devices.cuda import Gpu
-from pullback_kernels.runtime.cuda import gpu
 from stress.fresh_process import run_python
 
 # More than any machine can address; then more than fits the 64 bits that count it.
@@ -164,34 +159,3 @@ def test_idle_memory_and_garbage_are_given_back_first():
             assert [(x - 1)[-1].item() for _ in range(3)] == [0, 0, 0]
     """
     run_python(CAPPED, code)
-
-
-def test_cupys_error_keeps_its_size_and_gains_the_op_and_the_card(monkeypatch):
-    cupy = pytest.importorskip("cupy")
-
-    def empty(shape, dtype):
-        raise cupy.cuda.memory.OutOfMemoryError(4096, 1 << 30)
-
-    card = str.__new__(Gpu, "cuda:1")
-    card.xp, card.active = SimpleNamespace(empty=empty), contextlib.nullcontext
-    with pytest.raises(MemoryError, match=r"^full: .* on cuda:1\. .* 4,096 bytes") as caught:
-        pb.zeros(1024, device=card)
-    assert isinstance(caught.value.__cause__, cupy.cuda.memory.OutOfMemoryError)
-    with pytest.raises(MemoryError, match=f"{BEYOND**2:,} bytes on cuda:1"):
-        card.empty((BEYOND, BEYOND), np.dtype("u1"))
-    assert callable(cupy.get_default_memory_pool().free_all_blocks)
-
-
-def test_a_capture_gets_the_idle_blocks_of_cupys_pool(monkeypatch):
-    idle = ["block"]
-
-    def capture(card, launch):
-        if idle:
-            raise MemoryError
-        return launch
-
-    pool = SimpleNamespace(free_all_blocks=idle.clear)
-    monkeypatch.setattr(gpu, "load", lambda: SimpleNamespace(get_default_memory_pool=lambda: pool))
-    monkeypatch.setattr(gpu, "using", contextlib.nullcontext)
-    monkeypatch.setattr(gpu, "_capture", capture)
-    assert gpu.capture(0, print) is print

@@ -37,6 +37,8 @@ def run(data: Dataset, device: Device, epochs: int | None) -> None:
     train, test = (_on_device(split, mean, spread, device) for split in (data.train, data.test))
     weights = [pb.Variable(w, device) for w in cnn.initial_weights(height, width, classes)]
     adam, rng = optim.Adam(RATE), np.random.default_rng(0)
+    # On a GPU, Python would take longer than the kernels. Compiled, the step is one CUDA graph.
+    train_step = pb.jit(cnn.train_step) if device.kind == "cuda" else cnn.train_step
     with cache.on_compile(_announce_once_each()):
         for epoch in range(epochs):
             order, start = pb.asarray(rng.permutation(count), device=device), time.perf_counter()
@@ -45,7 +47,7 @@ def run(data: Dataset, device: Device, epochs: int | None) -> None:
                 for step in range(steps):
                     adam.lr = RATE * (1 - (epoch * steps + step) / (epochs * steps))
                     chosen = order[step * BATCH : (step + 1) * BATCH]
-                    loss = cnn.train_step(weights, adam, train[0][chosen], train[1][chosen])
+                    loss = train_step(weights, adam, train[0][chosen], train[1][chosen])
                     if step % STEPS_BETWEEN_READS == 0:
                         bar.set_postfix_str(f"loss {loss:.3f}", refresh=False)
                     bar.update(len(chosen))

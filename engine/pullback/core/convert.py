@@ -6,7 +6,7 @@ import functools
 import math
 import reprlib
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,7 +20,9 @@ from pullback.core.weak import WeakFloat
 from pullback.devices import CPU, Device
 from pullback.errors import DeviceError, DtypeError
 from pullback_kernels.runtime import shortage
-from pullback_kernels.runtime.arrays import namespace
+
+if TYPE_CHECKING:
+    from pullback.devices.cuda import Cuda
 
 ACCEPTED = (
     "a tensor, a variable, a NumPy or CuPy array, a number, nested lists of numbers, "
@@ -28,7 +30,7 @@ ACCEPTED = (
 )
 _PYTHON_KINDS: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
 _WEAK_KINDS = _PYTHON_KINDS | {WeakFloat: "f"}
-_DLPACK_CPU = 1
+DLPACK_HOST_TYPES = 1, 3  # DLDeviceType: plain memory, and memory that CUDA has pinned
 
 
 def asarray(
@@ -238,22 +240,21 @@ def _is_on_gpu(obj: Any) -> bool:
     if type(obj).__name__ == "SimArray":
         return True
     if hasattr(type(obj), "__dlpack_device__"):
-        return bool(obj.__dlpack_device__()[0] != _DLPACK_CPU)
+        return bool(obj.__dlpack_device__()[0] not in DLPACK_HOST_TYPES)
     return hasattr(obj, "__cuda_array_interface__")
 
 
 def _from_gpu(name: str, obj: Any, copy: bool | None) -> Tensor:
-    if type(obj).__name__ == "SimArray":
-        array, device = obj, devices.find("cuda-sim")
-    else:
-        cupy = devices.find("cuda").xp
-        foreign = not isinstance(obj, cupy.ndarray) and hasattr(obj, "__dlpack__")
-        array = cupy.from_dlpack(obj) if foreign else obj
-        array = array if isinstance(array, cupy.ndarray) else cupy.asarray(array)
-        device = devices.find(f"cuda:{array.device.id}")
+    if type(obj).__name__ == "SimArray" or isinstance(obj, devices.find("cuda").xp.ndarray):
+        _checked_dtype(name, obj, obj)
+        device = cast("Cuda", devices.holding(obj))
+        return wrap(device.adopt(obj, copy is not False), device)
+    # Both protocols have the other library's stream come before the current one.
+    cupy = devices.find("cuda").xp
+    array = cupy.from_dlpack(obj) if hasattr(obj, "__dlpack__") else cupy.asarray(obj)
     _checked_dtype(name, obj, array)
-    with device.active():
-        return wrap(array if copy is False else namespace(array).copy(array, order="C"), device)
+    with (holder := devices.holding(array)).active():
+        return wrap(array if copy is False else array.copy(order="C"), holder)
 
 
 def _from_host(

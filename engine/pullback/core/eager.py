@@ -257,7 +257,8 @@ def _reference_plan(
     op: Op, reference: Callable[..., Any], outputs: Any, device: Device | None
 ) -> Plan:
     def run(*arrays: Any, **params: Any) -> Any:
-        with (device or CPU).active():
+        # On any device, Python's numbers are worked on by NumPy.
+        with (device or CPU).active(), np.errstate(all="ignore"):
             results = shortage.insisting(reference, *arrays, **params)
             if device is None:
                 return results

@@ -7,12 +7,31 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = Any
+
+DLPACK_HOST = (1, 0)
+
+
+class DlpackRequest(NamedTuple):
+    """The arguments of `__dlpack__`."""
+
+    stream: int | None
+    max_version: tuple[int, int] | None
+    dl_device: tuple[int, int] | None
+    copy: bool | None
+
+    def of(self, array: Array) -> object:
+        return array.__dlpack__(**self._asdict())
+
+
+def is_reversed(array: Array) -> bool:
+    """PyTorch aborts on a negative stride in DLPack, and CuPy exports one as a huge number."""
+    return bool(min(array.strides, default=0) < 0)
 
 
 class Device(str, ABC):
@@ -41,6 +60,10 @@ class Device(str, ABC):
     @abstractmethod
     def to_host(self, array: Array) -> NDArray[Any]:
         """A copy on the host. Errors that kernels found on the device are raised here."""
+
+    @abstractmethod
+    def dlpack(self, array: Array, request: DlpackRequest) -> object:
+        """A capsule over the array's memory, or over a copy."""
 
     @abstractmethod
     def active(self) -> AbstractContextManager[Any]:
@@ -92,7 +115,7 @@ class Device(str, ABC):
         return None
 
     def synchronize(self) -> None:
-        """Waits until all work on this device is done."""
+        """Waits for Pullback's work on this device, and on a GPU for the current stream's too."""
 
     def contiguous(self, array: Array) -> Array:
         return array if array.flags.c_contiguous else array.copy(order="C")

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback.devices.base import ONE_REFERENCE, Array, Device
+from pullback.devices.base import ONE_REFERENCE, Array, Device, DlpackRequest, is_reversed
 from pullback_kernels.runtime import shortage
 from pullback_kernels.runtime.cpu import host, memory
 
@@ -33,6 +33,11 @@ class Cpu(Device):
 
     def to_host(self, array: Array) -> NDArray[Any]:
         return shortage.insisting(np.array, array, order="C")
+
+    def dlpack(self, array: Array, request: DlpackRequest) -> object:
+        # The old protocol cannot say "read only".
+        unfit = is_reversed(array) or not (request.max_version or array.flags.writeable)
+        return request.of(array.copy() if unfit and request.copy is None else array)
 
     def active(self) -> AbstractContextManager[Any]:
         # An infinity or a NaN is a result like any other, as it is on a GPU.

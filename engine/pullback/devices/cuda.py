@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback.devices.base import Array, Device
+from pullback.devices.base import DLPACK_HOST, Array, Device, DlpackRequest, is_reversed
 from pullback.errors import DeviceError
 from pullback_kernels.runtime import cuda, faults, shortage
 
 THREADS = 256
 
 
-class _Cuda(Device):
+class Cuda(Device):
     kind = "cuda"
 
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
@@ -23,14 +23,20 @@ class _Cuda(Device):
         with self.active():
             return self.xp.empty(shape, dtype)
 
-    def from_host(self, array: NDArray[Any]) -> Array:
+    def adopt(self, array: Array, copy: bool) -> Array:
+        """A user's array on this device, or a contiguous copy, for a tensor to hold."""
         with self.active():
-            return self.xp.asarray(array, order="C")
+            return array.copy(order="C") if copy else array
 
     def to_host(self, array: Array) -> NDArray[Any]:
         with self.active():
             faults.raise_pending(array)
             return shortage.insisting(array.get)
+
+    def dlpack(self, array: Array, request: DlpackRequest) -> object:
+        if request.copy is False:
+            raise BufferError(f"__dlpack__: the memory of {self} cannot be shared with the host")
+        return request._replace(stream=None).of(self.to_host(array))
 
     def contiguous(self, array: Array) -> Array:
         if array.flags.c_contiguous:
@@ -82,18 +88,18 @@ def _in_turn(launchers: Sequence[Callable[[], None]]) -> Callable[[], None]:
     return launch
 
 
-class Gpu(_Cuda):
+class Gpu(Cuda):
     def __new__(cls, card: int, name: str) -> "Gpu":
         return super().__new__(cls, name)
 
     def __init__(self, card: int, name: str) -> None:
         try:
-            self.xp = cuda.gpu.load()
+            self.xp, self.card = cuda.gpu.load(), card
+            if card >= cuda.gpu.count():
+                raise DeviceError(f"there is no {name}: this machine has {cuda.gpu.count()} cards")
+            cuda.gpu.require_usable(card)
         except cuda.Unavailable as error:
             raise DeviceError(str(error)) from error
-        self.card = card
-        if self.card >= cuda.gpu.count():
-            raise DeviceError(f"there is no {name}: this machine has {cuda.gpu.count()} cards")
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, str) and str(other) in (str(self), f"cuda:{self.card}")
@@ -107,7 +113,34 @@ class Gpu(_Cuda):
         return cuda.gpu.describe(self.card)
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
-        return cuda.gpu.using(self.card)
+        return cuda.streams.ordered(self.card)
+
+    def from_host(self, array: NDArray[Any]) -> Array:
+        array = np.asarray(array)
+        with self.active():
+            # CuPy copies pinned memory only when the stream gets there, and so sees later writes.
+            if array.size and self.xp.cuda.pinned_memory.is_memory_pinned(array.ctypes.data):
+                array = array.copy()
+            if array.ndim:
+                return self.xp.array(array, order="C")
+            # CuPy would fill it, and so lose the sign of a zero.
+            return self.xp.ndarray((), array.dtype, self.xp.array(array[None]).data)
+
+    def adopt(self, array: Array, copy: bool) -> Array:
+        with cuda.streams.between_all_streams(self.card):
+            return super().adopt(array, copy)
+
+    def dlpack(self, array: Array, request: DlpackRequest) -> object:
+        if request.dl_device == DLPACK_HOST:
+            return super().dlpack(array, request)
+        if is_reversed(array) and request.copy is False:
+            raise BufferError(f"__dlpack__: a reversed view on {self} cannot be shared")
+        if request.copy or is_reversed(array):
+            with self.active():
+                array = array.copy(order="C")
+        lent = cuda.streams.lent(array, request.stream)
+        with self.active():
+            return request._replace(copy=None).of(lent)
 
     def owns(self, root: Array) -> bool:
         # Memory that another library lent is of another class.
@@ -116,13 +149,15 @@ class Gpu(_Cuda):
     def record(
         self, launchers: Sequence[Callable[[], None]], borrowed: Sequence[Array]
     ) -> Callable[[], None]:
-        return faults.rearming(lambda: cuda.gpu.capture(self.card, _in_turn(launchers)))
+        return faults.rearming(lambda: cuda.graphs.capture(self.card, _in_turn(launchers)))
 
     def synchronize(self) -> None:
-        self.xp.cuda.Device(self.card).synchronize()
+        # Not the whole card, which is forbidden while any thread captures a graph.
+        with self.active():
+            self.xp.cuda.get_current_stream().synchronize()
 
 
-class Simulator(_Cuda):
+class Simulator(Cuda):
     def __init__(self, name: str) -> None:
         from pullback_kernels.runtime import sim
 
@@ -137,6 +172,9 @@ class Simulator(_Cuda):
 
     def active(self) -> contextlib.AbstractContextManager[Any]:
         return np.errstate(all="ignore")
+
+    def from_host(self, array: NDArray[Any]) -> Array:
+        return self.xp.asarray(array, order="C")
 
     def owns(self, root: Array) -> bool:
         return root.base is None

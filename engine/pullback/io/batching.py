@@ -16,7 +16,6 @@ from numpy.typing import NDArray
 from pullback.core import convert, settings, tree
 from pullback.core.tensor import Tensor
 from pullback.devices import Device
-from pullback.devices.cuda import Gpu
 from pullback.ops.gather import take
 
 Rows = NDArray[np.int64]
@@ -76,7 +75,6 @@ def batches(
         seed = _drawn_seed()
     plan = f"batches of {size} from {length} rows, {epochs=}, {start=}, {shuffle=}, {drop_last=}"
     rank, ranks, seed = _shared(plan, size, seed) if shard else (0, 1, seed)
-    stream = _current_stream(target)
 
     def row_lists() -> Iterator[Rows]:
         first_epoch, skipped = divmod(start, per_epoch or 1)
@@ -90,8 +88,7 @@ def batches(
     def upload(rows: Rows) -> list[Any]:
         """An array's rows. For a tensor, their indices: its ops belong in the caller's thread."""
         picked = (x[rows] if isinstance(x, np.ndarray) else rows for x in sources)
-        with target.active(), stream:
-            return [x if _is_text(x) else convert.asarray(x, device=target) for x in picked]
+        return [x if _is_text(x) else convert.asarray(x, device=target) for x in picked]
 
     def generate() -> Generator[Any, None, None]:
         with contextlib.closing(_ahead(upload, row_lists(), prefetch)) as uploads:
@@ -182,11 +179,3 @@ def _shared(plan: str, size: int, seed: int | None) -> tuple[int, int, int | Non
     if size % job.size:
         raise ValueError(f"batches: {job.size} ranks cannot share a batch of {size} evenly")
     return job.rank, job.size, job.exchange(plan, seed)[0]
-
-
-def _current_stream(device: Device) -> contextlib.AbstractContextManager[Any]:
-    """Copies go on the caller's stream, which orders them before the kernels that read them."""
-    if not isinstance(device, Gpu):
-        return contextlib.nullcontext()
-    with device.active():
-        return device.xp.cuda.get_current_stream()

@@ -32,8 +32,11 @@ def asarray(
 
 
 def _full(*, shape: Shape, dtype: Dtype, value: bytes, device: Device) -> Any:
-    array = device.empty(shape, dtype)
-    array.fill(np.frombuffer(value, dtype)[0])
+    array, number = device.empty(shape, dtype), np.frombuffer(value, dtype)
+    if any(value) and number[0] == 0:  # CuPy's `fill` loses the sign of a zero
+        array[...] = device.from_host(number.reshape(()))
+    else:
+        array.fill(number[0])
     return array
 
 

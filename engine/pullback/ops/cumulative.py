@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback.core import dtypes
+from pullback.core.kernel import Kernel
 from pullback.core.op import Op
 from pullback.core.sample import Sample
 from pullback.core.spec import Shape, Spec, as_axis
@@ -19,6 +20,11 @@ from pullback.ops.shape import concat, flip, moveaxis, reshape
 from pullback_kernels.reduce import reference
 
 
+def _on_cuda(name: str) -> Kernel:
+    path = f"pullback_kernels.reduce.cuda_float64:{name}"
+    return Kernel(path, accepts=lambda x, **_: x.dtype == dtypes.float32)
+
+
 def _scan_op(name: str, **record: Any) -> Op:
     def infer(x: Spec, *, axis: int) -> Spec:
         dtypes.require("iufc", x=x.dtype)
@@ -28,6 +34,7 @@ def _scan_op(name: str, **record: Any) -> Op:
         name,
         infer,
         reference=getattr(reference, name),
+        cuda=_on_cuda(name),
         batch=lambda _, x, *, axis: op(x, axis=axis + 1),
         samples=lambda rng: [
             Sample(rng.uniform(0.5, 1.5, (2, 7, 2)), axis=1),
@@ -76,7 +83,8 @@ cumulative_prod_op = _scan_op("cumulative_prod", backward=_cumulative_prod_backw
 prod_op = reduction(
     "prod",
     "iufc",
-    reference=lambda x, *, axes, keepdims: x.prod(axis=axes, dtype=x.dtype, keepdims=keepdims),
+    reference=reference.prod,
+    cuda=_on_cuda("prod"),
     backward=_prod_backward,
 )
 

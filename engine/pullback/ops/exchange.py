@@ -7,9 +7,8 @@ from pullback.core.interpreter import top
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
 from pullback.devices import CPU
+from pullback.devices.base import DLPACK_HOST, DlpackRequest
 from pullback.ops.creation import DeviceLike, asarray, identity_op
-
-_DLPACK_HOST = (1, 0)
 
 
 def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = None) -> Tensor:
@@ -22,7 +21,8 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
     if not copy:
         try:
             # Host memory stays on the host, whatever the default device.
-            home = CPU if x.__dlpack_device__() == _DLPACK_HOST and type(x) is not Tensor else None
+            on_host = x.__dlpack_device__()[0] in convert.DLPACK_HOST_TYPES
+            home = CPU if on_host and type(x) is not Tensor else None
             return asarray(x, device=device or home, copy=False)
         except ValueError:
             if copy is False:
@@ -32,7 +32,7 @@ def from_dlpack(x: Any, /, *, device: DeviceLike = None, copy: bool | None = Non
 
 def dlpack_device(x: Operand, /) -> tuple[int, int]:
     if x.device in ("cpu", "cuda-sim"):
-        return _DLPACK_HOST
+        return DLPACK_HOST
     return top().concrete(x._tensor(), None)._data.__dlpack_device__()
 
 
@@ -45,20 +45,9 @@ def dlpack(
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
 ) -> Any:
-    """A capsule over the memory of x. CuPy makes the consumer's stream wait for ours."""
+    """A capsule over the memory of x, or over a copy. The consumer's stream waits for ours."""
     data = top().concrete(x._tensor(), "DLPack export")._data
-    if x.device == "cuda-sim":
-        if copy is False:
-            raise BufferError("__dlpack__: the memory of cuda-sim cannot be shared")
-        data = x.device.to_host(data)
-    elif x.device is CPU and copy is None and min(data.strides, default=0) < 0:
-        data = data.copy()  # PyTorch aborts on a negative stride
-    elif x.device is CPU and copy is None and not (max_version or data.flags.writeable):
-        data = data.copy()  # the old protocol cannot say "read only"
-    with x.device.active():
-        return data.__dlpack__(
-            stream=stream, max_version=max_version, dl_device=dl_device, copy=copy
-        )
+    return x.device.dlpack(data, DlpackRequest(stream, max_version, dl_device, copy))
 
 
 def pickled(x: Operand) -> tuple[Any, ...]:

@@ -20,6 +20,7 @@ from pullback.ops.logic import isnan
 from pullback.ops.registry import at_least, builtin, tuned
 from pullback.ops.shape import broadcast_to, reshape
 from pullback_kernels.reduce import reference
+from pullback_kernels.sort import reference as sorting
 
 Axes = ShapeLike | None
 
@@ -166,7 +167,7 @@ def _position_op(name: str) -> Op:
     op: Op = Op(
         name,
         infer,
-        reference=lambda x, *, axis: getattr(x, name)(axis=axis),
+        reference=getattr(sorting, name),
         batch=lambda _, x, *, axis: op(x, axis=axis + 1),
         samples=lambda rng: [
             Sample(rng.normal(size=(3, 4, 2)), axis=1),

@@ -14,12 +14,7 @@ from pullback.ops import batching
 from pullback.ops.gather import take, take_along_axis
 from pullback.ops.registry import builtin
 from pullback.ops.shape import concat, flip, reshape
-from pullback_kernels.runtime.arrays import namespace
-
-
-def _comparable(x: Any) -> Any:
-    """The array libraries do not sort half-precision NaNs reliably."""
-    return x.astype(dtypes.float32) if x.itemsize == 2 and dtypes.is_inexact(x.dtype) else x
+from pullback_kernels.sort import reference
 
 
 def _sorting_op(name: str, dtype: Any, **record: Any) -> Op:
@@ -43,15 +38,11 @@ def _sorting_op(name: str, dtype: Any, **record: Any) -> Op:
     return builtin(op)
 
 
-argsort_op = _sorting_op(
-    "argsort",
-    dtypes.int64,
-    reference=lambda x, *, axis: _comparable(x).argsort(axis=axis, kind="stable"),
-)
+argsort_op = _sorting_op("argsort", dtypes.int64, reference=reference.argsort)
 sort_op = _sorting_op(
     "sort",
     None,
-    reference=lambda x, *, axis: namespace(x).sort(_comparable(x), axis=axis),
+    reference=reference.sort,
     composition=lambda x, *, axis: take_along_axis(x, argsort_op(x, axis=axis), axis=axis),
 )
 
@@ -110,9 +101,7 @@ searchsorted_op: Op = builtin(
     Op(
         "searchsorted",
         _infer_search,
-        reference=lambda table, values, *, side: namespace(table).searchsorted(
-            _comparable(table), _comparable(values), side=side
-        ),
+        reference=reference.searchsorted,
         batch=_search_batch,
         samples=lambda rng: [
             *(

@@ -17,7 +17,7 @@ from pullback.ops.gather import take_along_axis
 from pullback.ops.registry import builtin
 from pullback.ops.shape import moveaxis
 from pullback.ops.sorting import argsort
-from pullback_kernels.top_k import reference
+from pullback_kernels.sort import reference
 
 LEAST_TUNED_SIZE = 1 << 11
 
@@ -54,7 +54,7 @@ top_k_op: Op = builtin(
         _infer,
         reference=reference.top_k,
         cpu=Kernel(
-            "pullback_kernels.top_k.cpu:top_k", dtypes=(dtypes.float32, dtypes.float64), pays=_pays
+            "pullback_kernels.sort.cpu:top_k", dtypes=(dtypes.float32, dtypes.float64), pays=_pays
         ),
         composition=lambda x, *, k, largest: argsort(x, descending=largest)[..., :k],
         batch=batching.as_leading_axis(lambda: top_k_op),

@@ -43,7 +43,12 @@ def debug_nans() -> contextlib.AbstractContextManager[None]:
 
 
 def _any_nan(tensors: Iterable[Tensor]) -> bool:
-    return any(x._spec.inexact and bool((x._data != x._data).any()) for x in tensors)
+    return any(x._spec.inexact and _has_nan(x) for x in tensors)
+
+
+def _has_nan(x: Tensor) -> bool:
+    with x.device.active():
+        return bool((x._data != x._data).any())
 
 
 def _backward_rules_running() -> Iterator[tuple[str, int]]:

@@ -58,7 +58,10 @@ struct Share {
 
   __device__ __forceinline__ void write(const Square (&sums)[SPAN], T factor, T* out, int heads,
                                         int length, int depth) const {
-    write(sums, {factor, factor, factor, factor}, out, heads, length, depth);
+    T factors[ROWS];
+#pragma unroll
+    for (int i = 0; i < ROWS; ++i) factors[i] = factor;
+    write(sums, factors, out, heads, length, depth);
   }
 };
 

@@ -7,20 +7,26 @@ from pullback_kernels.attention import cuda_mma
 from pullback_kernels.attention.cuda_problem import Call
 from pullback_kernels.runtime.arrays import Array, namespace
 from pullback_kernels.runtime.cuda import CudaKernel
+from pullback_kernels.runtime.cuda.backend import limits
 from pullback_kernels.runtime.cuda.common import PACK_BYTES, ceil_div
 
 # As in cuda_tiles.cuh.
 SIDE = 16
 THREADS = SIDE * SIDE
-OWN = 64
 CHUNK_BYTES = SIDE * PACK_BYTES
 
 SOURCE = Path(__file__).with_name("cuda.cu")
-TAINTS = CudaKernel(SOURCE, "attention_taints", SPAN=1)
-MEANS = CudaKernel(SOURCE, "attention_means", SPAN=1)
-# By how many chunks of depth a block sums.
+# The rows for each thread. A T4 has too little shared memory for the backward pass with 4.
+ROWS = 4, 2
+TAINTS = CudaKernel(SOURCE, "attention_taints", SPAN=1, THREAD_ROWS=4)
+MEANS = CudaKernel(SOURCE, "attention_means", SPAN=1, THREAD_ROWS=4)
+# By how many chunks of depth a block sums, and the rows for each thread.
 FORWARD, QUERY_GRADIENT, KEY_GRADIENT = (
-    {span: CudaKernel(SOURCE, name, SPAN=span) for span in (1, 2)}
+    {
+        (span, rows): CudaKernel(SOURCE, name, SPAN=span, THREAD_ROWS=rows)
+        for span in (1, 2)
+        for rows in ROWS
+    }
     for name in ("attention", "attention_query_bp", "attention_key_bp")
 )
 
@@ -62,7 +68,7 @@ def _over_rows(call: Call, kernel: CudaKernel, *arrays: Any) -> None:
 
 def _over_tiles(
     call: Call,
-    kernels: dict[int, CudaKernel],
+    kernels: dict[tuple[int, int], CudaKernel],
     shape: tuple[int, ...],
     tiles: tuple[int, int],
     *arrays: Any,
@@ -73,7 +79,9 @@ def _over_tiles(
     span = 1 if depth <= chunk else 2
     problem = call.problem.copy()
     problem["slices"] = slices = ceil_div(depth, span * chunk)
-    blocks = batch * heads * ceil_div(length, OWN) * slices
-    shared_bytes = (tiles[0] * OWN + tiles[1] * chunk) * (CHUNK_BYTES + PACK_BYTES)
+    needs = {r: (tiles[0] * SIDE * r + tiles[1] * chunk) * (CHUNK_BYTES + PACK_BYTES) for r in ROWS}
+    rows = next(r for r in ROWS if needs[r] <= limits(call.q).shared_bytes)
+    blocks = batch * heads * ceil_div(length, SIDE * rows) * slices
     inputs = (call.operands[name] for name in "qkv")
-    kernels[span][blocks, THREADS, shared_bytes](problem, call.scale, call.mask, *inputs, *arrays)
+    launch = kernels[span, rows][blocks, THREADS, needs[rows]]
+    launch(problem, call.scale, call.mask, *inputs, *arrays)

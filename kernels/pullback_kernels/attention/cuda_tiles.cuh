@@ -8,10 +8,10 @@
 constexpr int SIDE = 16;  // of the square of threads
 constexpr int THREADS = SIDE * SIDE;
 constexpr int N = pb::PACK<T>;
-constexpr int ROWS = 4;           // for each thread
-constexpr int OWN = SIDE * ROWS;  // the rows that a block owns
-constexpr int CHUNK = SIDE * N;   // the depth of a tile, and the rows of one that streams past
-constexpr int STEP = CHUNK + N;   // one pack more puts neighbouring rows in different banks
+constexpr int ROWS = THREAD_ROWS;  // for each thread
+constexpr int OWN = SIDE * ROWS;   // the rows that a block owns
+constexpr int CHUNK = SIDE * N;    // the depth of a tile, and the rows of one that streams past
+constexpr int STEP = CHUNK + N;    // one pack more puts neighbouring rows in different banks
 
 using Pack = pb::Pack<T>;
 using Square = Pack[ROWS];

@@ -5,10 +5,12 @@
 
 import math
 
+from pullback_kernels.halves import halves_in_float32
 from pullback_kernels.runtime.arrays import Array, namespace
 from pullback_kernels.window import Pair, Window
 
 
+@halves_in_float32
 def conv2d(
     x: Array,
     w: Array,
@@ -27,6 +29,7 @@ def conv2d(
     return y if bias is None else y + bias
 
 
+@halves_in_float32
 def conv2d_input_bp(
     dy: Array, w: Array, *, window: Window, groups: int, image: Pair, precision: str = "full"
 ) -> Array:
@@ -37,6 +40,7 @@ def conv2d_input_bp(
     return dx
 
 
+@halves_in_float32
 def conv2d_filter_bp(
     x: Array, dy: Array, *, window: Window, groups: int, precision: str = "full"
 ) -> Array:

@@ -43,6 +43,16 @@ def _pow(xp: Any, base: Array, exponent: Array) -> Array:
     return xp.where(xp.logical_and(exponent < 0, xp.abs(base) != 1), base.dtype.type(0), whole)
 
 
+def _divmod(xp: Any, a: Array, b: Array) -> tuple[Array, Array]:
+    """NumPy's, for floats. CuPy's rounds the quotient first, and is wrong at infinities."""
+    dtype = np.promote_types(a.dtype, np.float32)
+    a, b = a.astype(dtype), b.astype(dtype)
+    rest = xp.fmod(a, b)
+    crosses = xp.logical_and(rest != 0, (rest < 0) != (b < 0))
+    quotient = xp.copysign(xp.rint((a - rest) / b - crosses), a / b)
+    return xp.where(b == 0, a / b, quotient), xp.copysign(xp.where(crosses, rest + b, rest), b)
+
+
 def _complex_expm1(xp: Any, x: Array) -> Array:
     """NumPy's gives NaN at infinities, and -0 at 0, where the standard does not."""
     return xp.where(xp.logical_and(xp.isfinite(x), x != 0), xp.expm1(x), xp.exp(x) - 1)
@@ -54,6 +64,7 @@ def _from_parts(xp: Any, real: Array, imag: Array) -> Array:
     return xp.ascontiguousarray(parts).view(f"c{2 * parts.itemsize}")[..., 0]
 
 
+_DIVMOD = "floor_divide", "remainder"
 _DEFINED_HERE: dict[str, Callable[..., Array]] = {
     "strong_multiply": _strong_multiply,
     "pow": _pow,
@@ -67,6 +78,8 @@ def _function(step: Step, xp: Any) -> Callable[..., Array]:
         return functools.partial(_astype, step.dtype)
     if step.primitive == "expm1" and step.dtype.kind == "c":
         return functools.partial(_complex_expm1, xp)
+    if step.primitive in _DIVMOD and xp is not np and step.dtype.kind not in "iu":
+        return lambda a, b: _divmod(xp, a, b)[_DIVMOD.index(step.primitive)].astype(step.dtype)
     if step.primitive == "from_parts":
         return lambda *parts: _from_parts(xp, *(p.astype(step.dtype.char.lower()) for p in parts))
     if step.primitive == "strong_multiply" and xp is np and step.dtype.char in "fd":

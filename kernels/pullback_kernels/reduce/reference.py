@@ -39,6 +39,10 @@ def cumulative_prod(x: Array, *, axis: int) -> Array:
     return x.cumprod(axis=axis, dtype=x.dtype)
 
 
+def prod(x: Array, *, axes: Axes, keepdims: bool) -> Array:
+    return x.prod(axis=axes, dtype=x.dtype, keepdims=keepdims)
+
+
 def _wide(x: Array) -> Any:
     # NumPy adds along outer axes one row at a time, which stalls in float32 at 2**24.
     return x.dtype if x.dtype.kind in "biu" else np.promote_types(x.dtype, np.float64)

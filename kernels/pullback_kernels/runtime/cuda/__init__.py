@@ -1,6 +1,6 @@
 """Launching CUDA kernels, on a GPU through CuPy or on the simulator."""
 
-from pullback_kernels.runtime.cuda import gpu
+from pullback_kernels.runtime.cuda import gpu, graphs, streams
 from pullback_kernels.runtime.cuda.arguments import strided
 from pullback_kernels.runtime.cuda.backend import multiprocessors
 from pullback_kernels.runtime.cuda.errors import CompileError, KernelError, Unavailable
@@ -14,7 +14,9 @@ __all__ = [
     "Unavailable",
     "accept_numba",
     "gpu",
+    "graphs",
     "launch_numba",
     "multiprocessors",
+    "streams",
     "strided",
 ]

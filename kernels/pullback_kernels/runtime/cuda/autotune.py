@@ -16,7 +16,7 @@ import numpy as np
 
 from pullback_kernels.runtime import cache
 from pullback_kernels.runtime.arrays import Array, namespace
-from pullback_kernels.runtime.cuda import gpu
+from pullback_kernels.runtime.cuda import gpu, graphs, streams
 from pullback_kernels.runtime.cuda.backend import on_simulator
 from pullback_kernels.runtime.cuda.errors import CompileError, KernelError
 
@@ -56,8 +56,8 @@ def clock_of(like: Array) -> Clock | None:
     card = like.data.device_id
     return Clock(
         lambda: f"{gpu.describe(card)}, {gpu.versions()}",
-        functools.partial(gpu.is_capturing, card),
-        functools.partial(gpu.seconds, card),
+        functools.partial(streams.is_capturing, card),
+        functools.partial(graphs.seconds, card),
     )
 
 

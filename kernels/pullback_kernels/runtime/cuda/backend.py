@@ -27,6 +27,14 @@ class Program(NamedTuple):
     launch_bounds: str  # the arguments of its `__launch_bounds__`, if any
 
 
+class Limits(NamedTuple):
+    """How cards differ."""
+
+    architecture: int  # 90 for sm_90
+    multiprocessors: int
+    shared_bytes: int  # the most that a block may have
+
+
 Launcher: TypeAlias = Callable[[int, Dim3, Dim3, int, Sequence[Any]], None]
 """Takes the card, grid, block, bytes of dynamic shared memory, and arguments already checked."""
 
@@ -34,7 +42,7 @@ Launcher: TypeAlias = Callable[[int, Dim3, Dim3, int, Sequence[Any]], None]
 class Backend(Protocol):
     def build(self, program: Program) -> Launcher: ...
 
-    def multiprocessors(self, card: int) -> int: ...
+    def limits(self, card: int) -> Limits: ...
 
 
 def backend_of(array: Array) -> Backend:
@@ -49,13 +57,17 @@ def on_simulator(array: Array) -> bool:
 def _backend_for(library: str) -> Backend:
     if library == "numpy":
         raise TypeError("expected an array on cuda or cuda-sim, got a NumPy array")
-    module = "cuda.gpu" if library == "cupy" else "sim.launch"
+    module = "cuda.launch" if library == "cupy" else "sim.launch"
     return cast(Backend, importlib.import_module(f"pullback_kernels.runtime.{module}"))
 
 
+def limits(array: Array) -> Limits:
+    """Of the device that holds `array`."""
+    return backend_of(array).limits(array.data.device_id)
+
+
 def multiprocessors(array: Array) -> int:
-    """How many multiprocessors the device that holds `array` has."""
-    return backend_of(array).multiprocessors(array.data.device_id)
+    return limits(array).multiprocessors
 
 
 def launch_shape(kernel: str, grid: Extent, block: Extent) -> tuple[Dim3, Dim3]:

@@ -17,17 +17,30 @@ from pullback_kernels.runtime.cuda.mma import has_tensor_cores
 OP_N, OP_T = 0, 1  # cublasOperation_t
 INT_MAX = 2**31 - 1
 
+# cublasComputeType_t. Each lets cuBLAS round float32 inputs to that type or to TF32.
+COMPUTE_TYPES = {"float16": 74, "bfloat16": 75, "tf32": 77}
+REAL_32 = 0  # cudaDataType
+DEFAULT_ALGORITHM = -1  # cublasGemmAlgo_t
+ALLOC_FAILED = 3  # cublasStatus_t
+
+_POINTER, _INT, _LONG = ctypes.c_void_p, ctypes.c_int, ctypes.c_longlong
+_START = _POINTER, *[_INT] * 5, _POINTER  # the handle, the operations, the sizes and alpha
+_PLAIN, _TYPED = (_POINTER, _INT, _LONG), (_POINTER, _INT, _INT, _LONG)
+# Each gives a cublasStatus_t.
+SIGNATURES: dict[str, tuple[type, ...]] = {
+    "cublasCreate_v2": (_POINTER,),
+    "cublasSetStream_v2": (_POINTER, _POINTER),
+    "cublasSetWorkspace_v2": (_POINTER, _POINTER, ctypes.c_size_t),
+    "cublasSgemmStridedBatched": (*_START, *_PLAIN, *_PLAIN, _POINTER, *_PLAIN, _INT),
+    "cublasDgemmStridedBatched": (*_START, *_PLAIN, *_PLAIN, _POINTER, *_PLAIN, _INT),
+    "cublasGemmStridedBatchedEx": (*_START, *_TYPED, *_TYPED, _POINTER, *_TYPED, _INT, _INT, _INT),
+}
+
 _WORKSPACE_BYTES = 32 << 20  # what NVIDIA recommends for Hopper
 _ROUTINES = {
     np.dtype(np.float32): ("cublasSgemmStridedBatched", ctypes.c_float),
     np.dtype(np.float64): ("cublasDgemmStridedBatched", ctypes.c_double),
 }
-_ROUNDING_ROUTINE = "cublasGemmStridedBatchedEx"
-# cublasComputeType_t. Each lets cuBLAS round float32 inputs to that type or to TF32.
-_COMPUTE_TYPES = {"float16": 74, "bfloat16": 75, "tf32": 77}
-_REAL_32 = 0  # cudaDataType
-_DEFAULT_ALGORITHM = -1
-_ALLOC_FAILED = 3  # cublasStatus_t
 _lock = threading.Lock()  # a handle's stream and workspace must hold until the product is queued
 
 
@@ -72,12 +85,12 @@ def gemm(call: Gemm, arrays: Sequence[Array]) -> None:
             getattr(library, name)(handle, *sizes, alpha, *a, *b, beta, *c, call.batch)
         else:
             operands = alpha, *_typed(a), *_typed(b), beta, *_typed(c)
-            how = _COMPUTE_TYPES[call.precision], _DEFAULT_ALGORITHM
-            getattr(library, _ROUNDING_ROUTINE)(handle, *sizes, *operands, call.batch, *how)
+            how = COMPUTE_TYPES[call.precision], DEFAULT_ALGORITHM
+            library.cublasGemmStridedBatchedEx(handle, *sizes, *operands, call.batch, *how)
 
 
 def _typed(matrices: Matrices) -> tuple[int, int, int, int]:
-    return matrices.address, _REAL_32, matrices.leading, matrices.stride
+    return matrices.address, REAL_32, matrices.leading, matrices.stride
 
 
 @functools.cache
@@ -99,22 +112,10 @@ def _library() -> ctypes.CDLL:
 
     def check(status: Any, function: Any, arguments: Any) -> Any:
         if status:
-            kind = MemoryError if status == _ALLOC_FAILED else RuntimeError
+            kind = MemoryError if status == ALLOC_FAILED else RuntimeError
             raise kind(f"{function.__name__}: {library.cublasGetStatusName(status).decode()}")
 
-    pointer, integer = ctypes.c_void_p, ctypes.c_int
-    matrices = [pointer, integer, ctypes.c_longlong]
-    product = [pointer, *[integer] * 5, pointer, *matrices, *matrices, pointer, *matrices, integer]
-    typed = [pointer, integer, integer, ctypes.c_longlong]
-    rounding = [pointer, *[integer] * 5, pointer, *typed, *typed, pointer, *typed, *[integer] * 3]
-    signatures: dict[str, list[Any]] = {
-        "cublasCreate_v2": [pointer],
-        "cublasSetStream_v2": [pointer, pointer],
-        "cublasSetWorkspace_v2": [pointer, pointer, ctypes.c_size_t],
-        **{name: product for name, _ in _ROUTINES.values()},
-        _ROUNDING_ROUTINE: rounding,
-    }
-    for name, parameters in signatures.items():
-        if function := getattr(library, name, None):  # one that is missing fails when it is called
-            function.argtypes, function.errcheck = parameters, check
+    for name, parameters in SIGNATURES.items():
+        function = getattr(library, name)
+        function.argtypes, function.errcheck = parameters, check
     return library

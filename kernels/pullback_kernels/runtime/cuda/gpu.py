@@ -1,24 +1,23 @@
-"""The calls to CuPy that only a real GPU can run: finding cards, compiling, launching, timing."""
+"""Finding CuPy and the cards, and saying what is missing if they cannot be used."""
 
 import contextlib
 import functools
 import importlib
-import itertools
-from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback_kernels.runtime import cache
-from pullback_kernels.runtime.cuda.backend import Dim3, Launcher, Program
-from pullback_kernels.runtime.cuda.errors import CompileError, Unavailable
+from pullback_kernels.runtime.cuda.backend import Limits
+from pullback_kernels.runtime.cuda.errors import Unavailable
 
-COMPILER_OPTIONS = ("--std=c++17",)
+MIN_ARCHITECTURE = 75
+MIN_CUPY = (14, 2)
 
 INSTALL = (
     'In a clone of Pullback, run `pip install ".[cuda13]"`, or `pip install ".[cuda12]"` if '
     "`nvidia-smi` shows CUDA 12."
 )
-_INSUFFICIENT_DRIVER, _NO_DEVICE = 35, 100  # cudaError_t
-_TIMED_LAUNCHES, _TIMED_ROUNDS = 4, 4
+INSUFFICIENT_DRIVER, NO_DEVICE = 35, 100  # cudaError_t
+# The first CUDA that compiles for an architecture, where that is not 12.0.
+_FIRST_CUDA = {100: "12.8", 101: "12.8", 103: "12.9", 110: "13.0", 120: "12.8", 121: "12.9"}
 _ALREADY_CURRENT = contextlib.nullcontext()
 
 
@@ -30,19 +29,22 @@ def load() -> Any:
     except ImportError as error:
         problem = "is not installed" if error.name == "cupy" else f"fails to import ({error})"
         raise Unavailable(f"cuda needs CuPy, which {problem}. {INSTALL}") from error
+    if tuple(map(int, cupy.__version__.split(".")[:2])) < MIN_CUPY:
+        needed = ".".join(map(str, MIN_CUPY))
+        raise Unavailable(f"cuda needs CuPy {needed} or later, not {cupy.__version__}. {INSTALL}")
     runtime = cupy.cuda.runtime
     try:
-        status = 0 if runtime.getDeviceCount() else _NO_DEVICE
+        status = 0 if runtime.getDeviceCount() else NO_DEVICE
     except runtime.CUDARuntimeError as error:
         status = error.status
-        if status not in (_INSUFFICIENT_DRIVER, _NO_DEVICE):
+        if status not in (INSUFFICIENT_DRIVER, NO_DEVICE):
             raise Unavailable(f"cuda cannot start: {error}. Check `nvidia-smi`.") from error
-    if status == _NO_DEVICE:
+    if status == NO_DEVICE:
         raise Unavailable(
             "cuda needs an NVIDIA card, and the driver finds none. "
             "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES."
         )
-    if status == _INSUFFICIENT_DRIVER:
+    if status == INSUFFICIENT_DRIVER:
         raise Unavailable(_driver_problem(runtime))
     return cupy
 
@@ -54,10 +56,37 @@ def _driver_problem(runtime: Any) -> str:
             "cuda needs NVIDIA's driver, which is not installed (CuPy is). On a machine with an "
             "NVIDIA card, get it from https://www.nvidia.com/drivers and check `nvidia-smi`."
         )
+    found = f"NVIDIA's driver supports CUDA {version // 1000}.{version % 1000 // 10}"
+    if version < 12000:
+        return f"{found}, which is too old: cuda needs CUDA 12, from driver 525 on. Update it."
     return (
-        f"NVIDIA's driver supports CUDA {version // 1000}.{version % 1000 // 10}, which is too old "
-        f"for the CuPy that is installed. Update the driver, or uninstall that CuPy. {INSTALL}"
+        f"{found}, which is too old for the CuPy that is installed: that needs CUDA 13, from "
+        f"driver 580 on. Update the driver, or uninstall that CuPy. {INSTALL}"
     )
+
+
+def require_usable(card: int) -> None:
+    """Raises `Unavailable` unless kernels can be compiled for this card."""
+    nvrtc, architecture = load().cuda.nvrtc, limits(card).architecture
+    if architecture < MIN_ARCHITECTURE:
+        raise Unavailable(
+            f"cuda needs a card of compute capability 7.5 (sm_{MIN_ARCHITECTURE}, such as a T4 or "
+            f"an RTX 20) or later, and this one is {describe(card)}."
+        )
+    try:
+        known, (major, minor) = nvrtc.getSupportedArchs(), nvrtc.getVersion()
+    except RuntimeError as error:
+        raise Unavailable(
+            f"cuda needs NVRTC, CUDA's compiler, and finds none. {INSTALL}"
+        ) from error
+    # Machine code serves the later cards of its own generation.
+    if not any(each // 10 == architecture // 10 and each <= architecture for each in known):
+        first = _FIRST_CUDA.get(architecture)
+        needed = f"CUDA {first} or later" if first else "a later CUDA"
+        raise Unavailable(
+            f"{describe(card)} needs {needed}, but the NVRTC that is installed is that of "
+            f"CUDA {major}.{minor}. {INSTALL}"
+        )
 
 
 def count() -> int:
@@ -68,12 +97,13 @@ def count() -> int:
         return 0
 
 
+@functools.cache
 def describe(card: int) -> str:
     """For example "NVIDIA H100 (sm_90, 132 multiprocessors, 79 GiB)"."""
     found = load().cuda.runtime.getDeviceProperties(card)
     name, size = found["name"].decode(), found["totalGlobalMem"] / 2**30
-    architecture = f"sm_{found['major']}{found['minor']}"
-    return f"{name} ({architecture}, {multiprocessors(card)} multiprocessors, {size:.0f} GiB)"
+    architecture, multiprocessors, _ = limits(card)
+    return f"{name} (sm_{architecture}, {multiprocessors} multiprocessors, {size:.0f} GiB)"
 
 
 def versions() -> str:
@@ -84,8 +114,10 @@ def versions() -> str:
 
 
 @functools.cache
-def multiprocessors(card: int) -> int:
-    return int(load().cuda.runtime.getDeviceProperties(card)["multiProcessorCount"])
+def limits(card: int) -> Limits:
+    found = load().cuda.runtime.getDeviceProperties(card)
+    architecture = 10 * found["major"] + found["minor"]
+    return Limits(architecture, found["multiProcessorCount"], found["sharedMemPerBlockOptin"])
 
 
 def using(card: int) -> contextlib.AbstractContextManager[Any]:
@@ -97,87 +129,3 @@ def using(card: int) -> contextlib.AbstractContextManager[Any]:
 def current_stream() -> int:
     """The handle of CuPy's current stream on the current card."""
     return int(load().cuda.get_current_stream().ptr)
-
-
-def capture(card: int, launch: Callable[[], None]) -> Callable[[], None]:
-    """The launches as a CUDA graph, which runs on whichever stream is current then.
-
-    Each must have run before, so that nothing is compiled and no handle is made meanwhile.
-    """
-    try:
-        return _capture(card, launch)
-    except MemoryError:
-        pass
-    # A pool that finds no memory frees only its own idle blocks, and the graph's has none.
-    with using(card):
-        load().get_default_memory_pool().free_all_blocks()
-    return _capture(card, launch)
-
-
-def _capture(card: int, launch: Callable[[], None]) -> Callable[[], None]:
-    cuda = load().cuda
-    # The shared pool would give the graph's scratch away, and the default stream cannot capture.
-    with using(card), cuda.Stream(non_blocking=True) as stream:
-        pool = cuda.MemoryPool()
-        with cuda.using_allocator(pool.malloc):
-            stream.begin_capture(cuda.runtime.streamCaptureModeRelaxed)
-            try:
-                launch()
-            finally:
-                graph = stream.end_capture()
-
-    def replay(_kept: Any = (pool, stream)) -> None:
-        with using(card):
-            graph.launch(cuda.get_current_stream())
-
-    return replay
-
-
-def is_capturing(card: int) -> bool:
-    """Whether launches now go into a CUDA graph, ours or the user's."""
-    with using(card):
-        stream = load().cuda.get_current_stream()
-        return bool(stream.ptr and stream.is_capturing())
-
-
-def seconds(card: int, launch: Callable[[], None]) -> float:
-    """The card's least time for `launch`, which must have run before.
-
-    It is replayed as a graph, or the time of a short kernel would be that of Python.
-    """
-    cuda = load().cuda
-
-    def repeatedly() -> None:
-        for _ in range(_TIMED_LAUNCHES):
-            launch()
-
-    replay = capture(card, repeatedly)
-    with using(card):
-        marks = [cuda.Event() for _ in range(_TIMED_ROUNDS + 1)]
-        for mark in marks:
-            replay()
-            mark.record(cuda.get_current_stream())
-        marks[-1].synchronize()
-        milliseconds = min(cuda.get_elapsed_time(*pair) for pair in itertools.pairwise(marks))
-    return float(milliseconds) / 1000 / _TIMED_LAUNCHES
-
-
-def build(program: Program) -> Launcher:
-    cupy = load()
-    # CuPy compiles it for each card on first use, and keeps the result on disk.
-    cache.announce(program.name)
-    kernel = cupy.RawKernel(program.code, program.name, options=COMPILER_OPTIONS)
-
-    def launch(card: int, grid: Dim3, block: Dim3, shared_bytes: int, args: Sequence[Any]) -> None:
-        with using(card):
-            try:
-                if shared_bytes and shared_bytes > kernel.max_dynamic_shared_size_bytes:
-                    kernel.max_dynamic_shared_size_bytes = shared_bytes
-                kernel(grid, block, tuple(args), shared_mem=shared_bytes)
-            except cupy.cuda.compiler.CompileException as error:
-                raise CompileError(f"{program.name} does not compile:\n{error}") from None
-            except cupy.cuda.driver.CUDADriverError as error:
-                error.add_note(f"while launching {program.name}[{grid}, {block}, {shared_bytes}]")
-                raise
-
-    return launch

@@ -1,4 +1,4 @@
-// Tensor cores and asynchronous copies, which need sm_80 (see `has_tensor_cores` in mma.py).
+// Tensor cores and asynchronous copies, which sm_80 has (see `has_tensor_cores` in mma.py).
 //
 // A warp computes C (16 x 8) += A (16 x K) B (K x 8) from fragments in its registers. A register
 // holds P = K / 8 neighbours along K, the first in its low bits. With g = lane / 4, t = lane % 4:
@@ -76,11 +76,47 @@ __device__ __forceinline__ void wait_for_copies();
 
 }  // namespace pb
 
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ < 800
+#define PB_BEFORE_SM_80
+#endif
+#include "mma_software.cuh"
+
 #ifdef PB_SIM
 #include "device_mma.h"
 #else
 
 namespace pb {
+
+__device__ __forceinline__ unsigned shared_address(const void* pointer) {
+  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
+}
+
+#define PB_LOAD_MATRICES(name, order)                                                          \
+  template <int N>                                                                             \
+  __device__ __forceinline__ void name(unsigned (&to)[N], const void* row) {                   \
+    static_assert(N == 1 || N == 2 || N == 4, "ldmatrix loads 1, 2 or 4 matrices");            \
+    if constexpr (N == 1) {                                                                    \
+      asm volatile("ldmatrix.sync.aligned.m8n8.x1" order ".shared.b16 {%0}, [%1];"             \
+                   : "=r"(to[0])                                                               \
+                   : "r"(shared_address(row))                                                  \
+                   : "memory");                                                                \
+    } else if constexpr (N == 2) {                                                             \
+      asm volatile("ldmatrix.sync.aligned.m8n8.x2" order ".shared.b16 {%0, %1}, [%2];"         \
+                   : "=r"(to[0]), "=r"(to[1])                                                  \
+                   : "r"(shared_address(row))                                                  \
+                   : "memory");                                                                \
+    } else {                                                                                   \
+      asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                        \
+                   : "r"(shared_address(row))                                                  \
+                   : "memory");                                                                \
+    }                                                                                          \
+  }
+PB_LOAD_MATRICES(load_matrices, "")
+PB_LOAD_MATRICES(load_matrices_transposed, ".trans")
+#undef PB_LOAD_MATRICES
+
+#ifndef PB_BEFORE_SM_80
 
 #define PB_MMA(Format, shape_and_types, total)                                              \
   template <>                                                                               \
@@ -134,35 +170,6 @@ __device__ __forceinline__ float rounded<Float16>(float value) {
   return value;
 }
 
-__device__ __forceinline__ unsigned shared_address(const void* pointer) {
-  return static_cast<unsigned>(__cvta_generic_to_shared(pointer));
-}
-
-#define PB_LOAD_MATRICES(name, order)                                                          \
-  template <int N>                                                                             \
-  __device__ __forceinline__ void name(unsigned (&to)[N], const void* row) {                   \
-    static_assert(N == 1 || N == 2 || N == 4, "ldmatrix loads 1, 2 or 4 matrices");            \
-    if constexpr (N == 1) {                                                                    \
-      asm volatile("ldmatrix.sync.aligned.m8n8.x1" order ".shared.b16 {%0}, [%1];"             \
-                   : "=r"(to[0])                                                               \
-                   : "r"(shared_address(row))                                                  \
-                   : "memory");                                                                \
-    } else if constexpr (N == 2) {                                                             \
-      asm volatile("ldmatrix.sync.aligned.m8n8.x2" order ".shared.b16 {%0, %1}, [%2];"         \
-                   : "=r"(to[0]), "=r"(to[1])                                                  \
-                   : "r"(shared_address(row))                                                  \
-                   : "memory");                                                                \
-    } else {                                                                                   \
-      asm volatile("ldmatrix.sync.aligned.m8n8.x4" order ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                   : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])                        \
-                   : "r"(shared_address(row))                                                  \
-                   : "memory");                                                                \
-    }                                                                                          \
-  }
-PB_LOAD_MATRICES(load_matrices, "")
-PB_LOAD_MATRICES(load_matrices_transposed, ".trans")
-#undef PB_LOAD_MATRICES
-
 template <int BYTES>
 __device__ __forceinline__ void copy_async(void* to, const void* from, bool inside) {
   static_assert(BYTES == 4 || BYTES == 8 || BYTES == 16, "cp.async copies 4, 8 or 16 bytes");
@@ -188,6 +195,8 @@ template <int PENDING>
 __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" : : "n"(PENDING) : "memory");
 }
+
+#endif
 
 }  // namespace pb
 

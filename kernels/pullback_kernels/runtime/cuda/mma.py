@@ -1,10 +1,7 @@
 """The host's half of mma.cuh: which cards can run it, and the format for each precision."""
 
-import functools
-
 from pullback_kernels.runtime.arrays import Array
-from pullback_kernels.runtime.cuda import gpu
-from pullback_kernels.runtime.cuda.backend import on_simulator
+from pullback_kernels.runtime.cuda.backend import limits
 
 FORMATS = {"tf32": "pb::Tf32", "bfloat16": "pb::Bfloat16", "float16": "pb::Float16"}
 
@@ -14,9 +11,4 @@ MAX_SHARED_BYTES = 99 << 10
 
 def has_tensor_cores(array: Array) -> bool:
     """Whether the device that holds `array` is sm_80 or later, as the simulator is."""
-    return on_simulator(array) or _generation(array.data.device_id) >= 8
-
-
-@functools.cache
-def _generation(card: int) -> int:
-    return int(gpu.load().cuda.runtime.getDeviceProperties(card)["major"])
+    return limits(array).architecture >= 80

@@ -108,7 +108,8 @@ def load_numba_cuda() -> Any:
     if importlib.util.find_spec("numba_cuda") is None:
         raise Unavailable(
             "Numba CUDA kernels need the numba-cuda package to run on a GPU. "
-            'In a clone of Pullback, run `pip install ".[numba-cuda]"`.'
+            'In a clone of Pullback, run `pip install ".[numba-cuda]"`, or with CUDA 12 '
+            '`pip install ".[numba-cuda12]"`.'
         )
     vars(np).setdefault("row_stack", np.vstack)  # gone from NumPy 2.5; numba-cuda 0.30 needs it
     # A small tensor gives a small grid, and its owner can do nothing about that.

@@ -131,7 +131,10 @@ inline int __float2int_rd(float x) { return int(floorf(x)); }
 #define PB_SIM_ROUNDED(prefix, Type)                           \
   inline Type prefix##add_rn(Type x, Type y) { return x + y; } \
   inline Type prefix##sub_rn(Type x, Type y) { return x - y; } \
-  inline Type prefix##mul_rn(Type x, Type y) { return x * y; } \
+  inline Type prefix##mul_rn(Type x, Type y) {                 \
+    volatile Type unfused = x * y;                             \
+    return unfused;                                            \
+  }                                                            \
   inline Type prefix##div_rn(Type x, Type y) { return x / y; } \
   inline Type prefix##rcp_rn(Type x) { return 1 / x; }         \
   inline Type prefix##sqrt_rn(Type x) { return sqrt(x); }

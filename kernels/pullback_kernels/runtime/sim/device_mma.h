@@ -5,40 +5,6 @@
 
 namespace pb_sim {
 
-inline float from_float16(unsigned bits) {
-  const unsigned sign = (bits & 0x8000) << 16, magnitude = bits & 0x7fff;
-  if (magnitude >= 0x7c00) return __uint_as_float(sign | 0x7f800000 | magnitude << 13);
-  if (magnitude < 0x400) return (sign ? -0x1p-24f : 0x1p-24f) * magnitude;
-  return __uint_as_float(sign | (magnitude << 13) + (112 << 23));
-}
-
-// Drops the low `count` bits, rounding to nearest and ties to even.
-inline unsigned shift_rounding(unsigned bits, int count) {
-  return (bits + (1u << (count - 1)) - 1 + (bits >> count & 1)) >> count;
-}
-
-inline unsigned narrow(pb::Tf32, float value) { return pb::to_tf32(value); }
-
-inline unsigned narrow(pb::Bfloat16, float value) {
-  return isnan(value) ? 0x7fff : shift_rounding(__float_as_uint(value), 16);
-}
-
-inline unsigned narrow(pb::Float16, float value) {
-  if (isnan(value)) return 0x7fff;
-  const unsigned sign = __float_as_uint(value) >> 16 & 0x8000;
-  const float magnitude = fabsf(value);
-  if (magnitude < 0x1p-14f) return sign | unsigned(rintf(magnitude * 0x1p24f));
-  return sign | min(shift_rounding(__float_as_uint(magnitude) - (112 << 23), 13), 0x7c00u);
-}
-
-// Value `i` of a register.
-inline float widen(pb::Tf32, unsigned bits, int) { return __uint_as_float(bits & ~0x1fffu); }
-inline float widen(pb::Bfloat16, unsigned bits, int i) {
-  return __uint_as_float(bits >> 16 * i << 16);
-}
-inline float widen(pb::Float16, unsigned bits, int i) { return from_float16(bits >> 16 * i); }
-inline int widen(pb::Int8, unsigned bits, int i) { return static_cast<signed char>(bits >> 8 * i); }
-
 template <class Format>
 struct Fragments {
   using Total = typename Format::Total;
@@ -104,27 +70,6 @@ struct Matrices {
 
 namespace pb {
 
-template <class Format>
-inline void mma(typename Format::Total (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
-  pb_sim::Fragments<Format> own = {{a[0], a[1], a[2], a[3]}, {b0, b1}, {c[0], c[1], c[2], c[3]}};
-  pb_sim::kernel.together("mma.sync", own.multiply, &own);
-  __builtin_memcpy(c, own.c, sizeof own.c);
-}
-
-inline unsigned to_tf32(float value) {
-  return isnan(value) ? 0x7fffe000 : (__float_as_uint(value) + 0x1000) & ~0x1fffu;
-}
-
-template <class Format>
-inline unsigned pack_pair(float low, float high) {
-  return pb_sim::narrow(Format(), low) | pb_sim::narrow(Format(), high) << 16;
-}
-
-template <class Format>
-inline float rounded(float value) {
-  return pb_sim::widen(Format(), pb_sim::narrow(Format(), value), 0);
-}
-
 template <int N>
 inline void load_matrices(unsigned (&to)[N], const void* row) {
   pb_sim::Matrices<N, false>::load(to, row);
@@ -133,6 +78,15 @@ inline void load_matrices(unsigned (&to)[N], const void* row) {
 template <int N>
 inline void load_matrices_transposed(unsigned (&to)[N], const void* row) {
   pb_sim::Matrices<N, true>::load(to, row);
+}
+
+#ifndef PB_BEFORE_SM_80
+
+template <class Format>
+inline void mma(typename Format::Total (&c)[4], const unsigned (&a)[4], unsigned b0, unsigned b1) {
+  pb_sim::Fragments<Format> own = {{a[0], a[1], a[2], a[3]}, {b0, b1}, {c[0], c[1], c[2], c[3]}};
+  pb_sim::kernel.together("mma.sync", own.multiply, &own);
+  __builtin_memcpy(c, own.c, sizeof own.c);
 }
 
 template <int BYTES>
@@ -147,5 +101,7 @@ template <int PENDING>
 inline void wait_for_copies() {
   pb_sim::kernel.land_copies(PENDING);
 }
+
+#endif
 
 }  // namespace pb

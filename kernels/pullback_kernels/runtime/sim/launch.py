@@ -13,7 +13,7 @@ import numpy as np
 
 from pullback_kernels.runtime import locks
 from pullback_kernels.runtime.blocks import Changed
-from pullback_kernels.runtime.cuda.backend import Dim3, Launcher, Program
+from pullback_kernels.runtime.cuda.backend import Dim3, Launcher, Limits, Program
 from pullback_kernels.runtime.cuda.errors import CompileError, KernelError
 from pullback_kernels.runtime.sim import memory, toolchain
 from pullback_kernels.runtime.sim.array import SimArray
@@ -48,8 +48,8 @@ def thread_order(order: str) -> Changed[int]:
     return Changed(_order, lambda _: THREAD_ORDERS.index(order))
 
 
-def multiprocessors(card: int) -> int:
-    return MULTIPROCESSORS
+def limits(card: int) -> Limits:
+    return Limits(90, MULTIPROCESSORS, 227 << 10)  # as kMaxShared in interface.h
 
 
 def build(program: Program) -> Launcher:

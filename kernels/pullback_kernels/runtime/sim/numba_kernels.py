@@ -17,6 +17,12 @@ from pullback_kernels.runtime.sim.launch import device_lock
 
 
 def launch(kernel: Any, grid: Dim3, block: Dim3, shared_bytes: int, args: Sequence[Any]) -> None:
+    values = [arg._values if isinstance(arg, SimArray) else arg for arg in args]
+    simulate(kernel, grid, block, shared_bytes, values)
+
+
+def simulate(kernel: Any, grid: Dim3, block: Dim3, shared_bytes: int, args: Sequence[Any]) -> None:
+    """On NumPy arrays, in place."""
     simulator = importlib.import_module("numba.cuda.simulator.kernel")
     function = _Translator(simulator).translate(kernel)
 
@@ -25,7 +31,7 @@ def launch(kernel: Any, grid: Dim3, block: Dim3, shared_bytes: int, args: Sequen
             function(*args)
 
     # Numba would copy NumPy arrays in and out, but takes its own as they are.
-    args = [simulator.FakeCUDAArray(a._values) if isinstance(a, SimArray) else a for a in args]
+    args = [simulator.FakeCUDAArray(a) if isinstance(a, np.ndarray) else a for a in args]
     simulated = simulator.FakeCUDAKernel(thread, device=False)
     simulated.grid_dim, simulated.block_dim, simulated.dynshared_size = grid, block, shared_bytes
     with device_lock:

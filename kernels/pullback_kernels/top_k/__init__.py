@@ -1,1 +1,0 @@
-"""The indices of the k largest or smallest elements along the last axis."""
