@@ -11,6 +11,7 @@ nav:
       - Pullback: index.md
       - tour.md
       - migrating.md
+      - changelog.md
   - Guide:
       - Tensors and derivatives:
           - arrays.md

@@ -82,7 +82,7 @@ def test_graphs_share_their_scratch_and_give_it_back(cupy, stand_in, replays):
     @pb.jit
     def layers(x):
         for _ in range(12):
-            x = pb.cumsum(nn.softmax(x @ w) @ w, axis=0)  # the sum ends a graph
+            x = pb.cumulative_sum(nn.softmax(x @ w) @ w, axis=0)  # the sum ends a graph
         return x
 
     for _ in range(4):

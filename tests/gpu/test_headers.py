@@ -5,6 +5,7 @@ The C++ compiler reads the headers, so nothing here repeats a number or a protot
 
 import ctypes
 import importlib.metadata
+import re
 import subprocess
 
 import pytest
@@ -31,7 +32,6 @@ VALUES = {
 }
 # What ctypes gets right or wrong about a parameter: whether it is a pointer, and else its width.
 PRELUDE = """
-#include <cublas_api.h>
 #include <cuda.h>
 #include <dlpack.h>
 #include <type_traits>
@@ -66,13 +66,16 @@ def objections():
         header_folder("nvidia-cuda-cccl", "target").parent,
         header_folder("cupy-cuda13x", "dlpack.h"),
     ]
+    # Without its C++ overloads, which forward to the functions that the library exports.
+    header = (folders[0] / "cublas_api.h").read_text()
+    header = re.sub(r"(?ms)^static inline .*?^}", "", header)
 
     def ask(claims):
         lines = (f'static_assert({claim}, "{name} differs");' for name, claim in claims.items())
         command = [sim.compiler(), "-std=c++17", "-fsyntax-only", "-DCUBLASAPI=", "-xc++", "-"]
         done = subprocess.run(
             [*command, *(f"-isystem{folder}" for folder in folders)],
-            input=PRELUDE + "\n".join(lines),
+            input=header + PRELUDE + "\n".join(lines),
             capture_output=True,
             text=True,
         )

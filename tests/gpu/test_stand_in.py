@@ -102,20 +102,18 @@ def planted(monkeypatch, owner, name, fault):
 
 
 def test_a_missing_wait_between_streams(cupy, monkeypatch):
-    def program(value):
+    def program():
+        array = cupy.zeros(64)
+        shared = pb.from_dlpack(array)
+        shared.device.synchronize()
         with cupy.cuda.Stream(non_blocking=True):
-            doubled = cupy.from_dlpack(pb.from_dlpack(cupy.full(64, value)) * 2)
-            return doubled.tolist()
+            array += 1
+            return (shared * 2).tolist()
 
-    assert program(1.5) == [3] * 64
+    assert program() == [2] * 64
     with planted(monkeypatch, streams, "_follow", lambda later, earlier: None):
-        monkeypatch.setattr(streams, "_driver", lambda: NoWaits)
-        assert program(2.5) != [5] * 64
+        assert program() == [0] * 64
     cupy.cuda.runtime.deviceSynchronize()
-
-
-class NoWaits:
-    cuCtxRecordEvent = cuCtxWaitEvent = staticmethod(lambda context, event: None)
 
 
 def graph_with_scratch(cupy, out):

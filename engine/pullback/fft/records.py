@@ -13,6 +13,7 @@ from pullback.errors import DtypeError, ShapeError
 from pullback.ops.arithmetic import where
 from pullback.ops.creation import arange
 from pullback.ops.registry import builtin
+from pullback_kernels.halves import halves_in_float32
 from pullback_kernels.runtime.arrays import Array, namespace
 
 # With this norm, the opposite transform has the same factor.
@@ -73,6 +74,7 @@ def _infer_rfft(x: Spec, *, norm: str) -> Spec:
     return Spec.of(shape, dtypes.promote(x.dtype, dtypes.complex64))
 
 
+@halves_in_float32
 def _rfft(x: Array, *, norm: str) -> Array:
     return namespace(x).fft.rfft(x, norm=norm) if x.size else x[..., : x.shape[-1] // 2 + 1]
 

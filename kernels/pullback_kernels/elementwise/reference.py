@@ -5,14 +5,14 @@ A primitive is the NumPy function of its name, unless it is defined here.
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from pullback_kernels.elementwise import error_function
 from pullback_kernels.elementwise.formula import Formula, Step
-from pullback_kernels.runtime.arrays import Array
+from pullback_kernels.runtime.arrays import Array, namespace
 
 
 def _strong_multiply(xp: Any, a: Array, b: Array) -> Array:
@@ -73,6 +73,19 @@ _DEFINED_HERE: dict[str, Callable[..., Array]] = {
 }
 
 
+def _on_device(step: Step, xp: Any, on_host: Sequence[bool]) -> Callable[..., Array]:
+    """CuPy takes a host number only in some places, and widens bfloat16 where it has no kernel."""
+    function = _function(step, xp)
+    moves = any(on_host) and step.primitive in (*_DEFINED_HERE, *_DIVMOD, "where", "from_parts")
+
+    def evaluate(*args: Array) -> Array:
+        if moves:
+            args = tuple(x if namespace(x) is xp else xp.asarray(x[None])[0] for x in args)
+        return function(*args).astype(step.dtype, copy=False)
+
+    return evaluate
+
+
 def _function(step: Step, xp: Any) -> Callable[..., Array]:
     if step.primitive == "astype":
         return functools.partial(_astype, step.dtype)
@@ -106,8 +119,9 @@ def evaluator(formula: Formula, xp: Any, on_host: tuple[bool, ...]) -> Callable[
             # NumPy takes an array sooner than a scalar.
             scope[f"v{value}"] = np.asarray(step.number) if xp is np else step.number
             continue
-        scalar = all(on_host[source] for source in formula.sources[value])
-        scope[f"f{value}"] = _function(step, np if scalar else xp)
+        numbers = [all(on_host[source] for source in formula.sources[arg]) for arg in step.args]
+        on_device = xp is not np and not all(numbers)
+        scope[f"f{value}"] = _on_device(step, xp, numbers) if on_device else _function(step, np)
         if step.args == tuple(range(arity)) and formula.outputs == (value,):
             return scope[f"f{value}"]
         lines.append(f"    v{value} = f{value}({', '.join(f'v{arg}' for arg in step.args)})")

@@ -5,12 +5,14 @@ The target gives the share `smoothing` evenly to all classes, and the rest to th
 
 import numpy as np
 
+from pullback_kernels.halves import halves_in_float32
 from pullback_kernels.runtime import faults
 from pullback_kernels.runtime.arrays import Array, namespace
 
 BAD_LABEL = faults.Check("cross_entropy: label {value} is out of range for {limit} classes")
 
 
+@halves_in_float32
 def cross_entropy(logits: Array, labels: Array, *, smoothing: float = 0.0) -> Array:
     xp = namespace(logits)
     labels = BAD_LABEL.clamp(labels, 0, logits.shape[-1])
@@ -26,6 +28,7 @@ def cross_entropy(logits: Array, labels: Array, *, smoothing: float = 0.0) -> Ar
     return losses
 
 
+@halves_in_float32
 def cross_entropy_bp(logits: Array, labels: Array, dy: Array, *, smoothing: float = 0.0) -> Array:
     """(softmax - target) * dy, and 0 in the rows where `dy` is 0, whatever their logits."""
     xp, classes = namespace(logits), logits.shape[-1]

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from pullback_kernels.halves import halves_in_float32
 from pullback_kernels.runtime.arrays import Array
 
 Axes = tuple[int, ...]
@@ -35,10 +36,12 @@ def cumulative_sum(x: Array, *, axis: int) -> Array:
     return x.cumsum(axis=axis, dtype=_wide(x)).astype(x.dtype, copy=False)
 
 
+@halves_in_float32
 def cumulative_prod(x: Array, *, axis: int) -> Array:
     return x.cumprod(axis=axis, dtype=x.dtype)
 
 
+@halves_in_float32
 def prod(x: Array, *, axes: Axes, keepdims: bool) -> Array:
     return x.prod(axis=axes, dtype=x.dtype, keepdims=keepdims)
 
