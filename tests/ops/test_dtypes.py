@@ -61,8 +61,23 @@ def values(dtype, seed):
     )
 
 
-EVERY_DTYPE = """bool int8 int16 int32 int64 uint8 uint16 uint32 uint64
-    float16 bfloat16 float32 float64 complex64 complex128""".split()
+EVERY_DTYPE = [
+    "bool",
+    "int8",
+    "int16",
+    "int32",
+    "int64",
+    "uint8",
+    "uint16",
+    "uint32",
+    "uint64",
+    "float16",
+    "bfloat16",
+    "float32",
+    "float64",
+    "complex64",
+    "complex128",
+]
 
 
 @on_gpus

@@ -1,12 +1,26 @@
 """Watches a function run, to learn what it takes from outside besides its arguments."""
 
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 from pullback.core.interpreter import Interpreter, Params, Rule
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor, new_id
 from pullback.core.variable import Variable
+
+
+class Call(Protocol):
+    """Many ops that run as one, such as a compiled function."""
+
+    # For each input, whether any gradient may flow to it.
+    @property
+    def may_need_gradients(self) -> Sequence[bool]: ...
+
+    def __call__(self, inputs: Sequence[Tensor]) -> Sequence[Tensor]: ...
+
+    def reaches(self, followed: Sequence[bool]) -> Sequence[bool]:
+        """The outputs that a tape follows if it follows these inputs."""
 
 
 class Capture(Interpreter):
@@ -15,7 +29,6 @@ class Capture(Interpreter):
     def __init__(self) -> None:
         self.first_id = new_id()
         self.outside: dict[int, Tensor] = {}
-        self.reads: list[tuple[Variable, Tensor]] = []
 
     def note(self, tensors: Sequence[Tensor]) -> None:
         for x in tensors:
@@ -36,9 +49,13 @@ class Capture(Interpreter):
         self.note(inputs)
         return self.below.attach(values, inputs, rule)
 
+    def call(self, call: Call, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        """It runs with the interpreter below on top."""
+        self.note(list(itertools.compress(inputs, call.may_need_gradients)))
+        return call(inputs)
+
     def read(self, variable: Variable) -> Tensor:
         value = self.below.read(variable)
-        self.reads.append((variable, value._alias()))
         if value._id > self.first_id:  # assigned during the call
             self.outside[value._id] = value._alias()
         return value

@@ -1,96 +1,250 @@
-"""Trading time for memory: a function's intermediate values are computed again, not kept."""
+"""Trading time for memory: a function's intermediate values are computed again, not kept.
+
+The function's Python runs once, and its ops are written down. The backward pass replays those, so
+it does not matter what has become of the things that the function closes over.
+"""
+
+from __future__ import annotations
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from pullback.autodiff.capture import Capture
+from pullback.autodiff.capture import Call, Capture
 from pullback.autodiff.forward import Forward
 from pullback.autodiff.reverse import as_tensors
 from pullback.autodiff.tape import Recorder, gradient_or_zeros
 from pullback.core import interpreter, settings, tree
-from pullback.core.interpreter import BOTTOM, Interpreter, Rule
+from pullback.core.interpreter import Interpreter, Params, Rule, as_tuple, dropped_gradient, top
 from pullback.core.op import Op
-from pullback.core.tensor import Tensor
+from pullback.core.tensor import Tensor, new_id
 from pullback.core.variable import Variable
-from pullback.errors import DerivativeError
+from pullback.core.wrappers import transform
 
 Function = Callable[..., Any]
+Tensors = Sequence[Tensor]
+# A replay's values, by the ids that they had in the first run.
+Known = dict[int, Tensor]
 
 
+@transform
 def checkpoint(f: Function) -> Function:
-    """The same function, but a backward pass runs it again instead of keeping what it computed.
+    """The same function, but a backward pass repeats its ops instead of keeping their results.
 
-    The second run sees the variables and random numbers that the first saw, and assigns nothing.
+    They see the tensors, variables and random numbers that they first saw, and assign nothing.
     """
     name = f"checkpoint({getattr(f, '__name__', 'f')})"
 
-    @functools.wraps(f)
     def call(*args: Any, **kwargs: Any) -> Any:
-        tapes = [each for each in interpreter.stack() if isinstance(each, Recorder)]
         # Forward mode needs the inside of the function now.
-        if not tapes or any(isinstance(each, Forward) for each in interpreter.stack()):
+        if not _tapes() or any(isinstance(each, Forward) for each in interpreter.stack()):
             return as_tensors(name, f(*args, **kwargs))
-        kept, chosen = _snapshot((args, kwargs)), settings.current()
-
-        def run(capture: Capture, scope: int) -> Any:
-            args, kwargs = _snapshot(kept)
-            with settings.changed(**chosen._replace(scope=scope)._asdict()), capture:
-                value = as_tensors(name, f(*args, **kwargs))
-                capture.note(tree.leaves(value))
-            return value
-
-        first = Capture()
-        with _paused(tapes):
-            value = run(first, chosen.scope)
-        inputs, specs = first.followed(), [y._spec for y in tree.leaves(value)]
-        first.below = _without_tapes(first.below)
-
-        def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
-            recorder, second = Recorder(), _Replay(name, first)
-            recorder.followed.update(
-                x._id for x, needed in zip(inputs, wanted, strict=True) if needed
-            )
-            with recorder:
-                outputs = tree.leaves(run(second, second.first_id))
-            second.require(second.outside.keys() == first.outside.keys())
-            second.require([y._spec for y in outputs] == specs)
-            seeds = [(y._id, dy) for y, dy in zip(outputs, dys, strict=True) if dy is not None]
-            found = recorder.pull(seeds, (x._id for x in inputs), keep=False)
-            return [
-                (found[x._id] if x._id in found else gradient_or_zeros(None, x)) if needed else None
-                for x, needed in zip(inputs, wanted, strict=True)
-            ]
-
-        outputs = interpreter.top().attach(tree.leaves(value), inputs, Rule(name, pull))
+        outer, log = top(), _Log()
+        with _paused(), _unlogged(outer), log:
+            value = as_tensors(name, f(*args, **kwargs))
+        script, inputs = log.script(name, tree.leaves(value))
+        with _unlogged(outer):
+            outputs = script.attached(tree.leaves(value), inputs)
+        if isinstance(outer, _Log):
+            outer.add(lambda xs, _: script(xs), inputs, outputs, script.reaches)
         return tree.rebuild(value, outputs)
 
     return call
 
 
-def _without_tapes(top: Interpreter) -> Interpreter:
-    """What the second run needs to know of the transforms around the first."""
-    if top is BOTTOM:
-        return top
-    if isinstance(top, Recorder):
-        return _without_tapes(top.below)
-    made = top.again()
-    made.below = _without_tapes(top.below)
-    return made
+class _Step(NamedTuple):
+    run: Callable[[Tensors, Known], Tensors]
+    inputs: list[int]
+    outputs: list[int]
+    kernels: str
 
 
-def _snapshot(args: Any) -> Any:
-    """So that `+=` on an argument, inside the function or after it, changes no later run."""
+@dataclasses.dataclass
+class _Script:
+    """The steps from some tensors to others. It holds no intermediate value."""
 
-    def one(x: Any) -> Any:
-        return x._alias() if isinstance(x, Tensor) else x.copy() if hasattr(x, "strides") else x
+    name: str
+    inputs: list[int]
+    steps: list[_Step]
+    outputs: list[int]
+    # The outputs that were being differentiated.
+    followed: list[bool]
 
-    return tree.map_leaves(one, args)
+    def __call__(self, inputs: Tensors) -> Tensors:
+        with _paused():
+            values = self._replay(inputs)
+        return self.attached(values, inputs)
+
+    def reaches(self, followed: Sequence[bool]) -> Sequence[bool]:
+        return self.followed
+
+    def attached(self, values: Tensors, inputs: Tensors) -> Tensors:
+        inputs = [x._alias() for x in inputs]
+        sources = [x for x in inputs if x._spec.inexact and x._device is not None]
+
+        def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
+            recorder = Recorder()
+            recorder.followed.update(x._id for x, has in zip(sources, wanted, strict=True) if has)
+            with settings.changed(scope=new_id()), recorder:
+                outputs = self._replay(inputs)
+            seeds = [(y._id, dy) for y, dy in zip(outputs, dys, strict=True) if dy is not None]
+            found = recorder.pull(seeds, (x._id for x in sources), keep=False)
+            return [
+                (found[x._id] if x._id in found else gradient_or_zeros(None, x)) if needed else None
+                for x, needed in zip(sources, wanted, strict=True)
+            ]
+
+        return top().attach(values, sources, Rule(self.name, pull))
+
+    def _replay(self, inputs: Tensors) -> list[Tensor]:
+        known = dict(zip(self.inputs, inputs, strict=True))
+        # A rule's closure may need any value later.
+        frees = not any(isinstance(step.run, _Attach) for step in self.steps)
+        last_use = {key: step for step in self.steps for key in step.inputs} if frees else {}
+        for step in self.steps:
+            with settings.changed(kernels=step.kernels):
+                results = step.run([known[key] for key in step.inputs], known)
+            known.update(zip(step.outputs, results, strict=True))
+            for key in step.inputs:
+                if last_use.get(key) is step and key not in self.outputs:
+                    known.pop(key, None)
+        return [known[key] for key in self.outputs]
+
+
+class _Log(Capture):
+    """Writes down each op by the ids of its tensors. The tapes below are paused meanwhile."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.muted = False
+        self._steps: list[_Step] = []
+        self._given: Known = {}
+        # For each value that a step made, whether a tape would be following it.
+        self._made: dict[int, bool] = {}
+
+    def add(
+        self,
+        run: Callable[[Tensors, Known], Tensors],
+        inputs: Tensors,
+        outputs: Tensors,
+        reaches: Callable[[Sequence[bool]], Sequence[bool]],
+    ) -> None:
+        if self.muted:
+            return
+        reached = reaches([*map(self.follows, inputs)])
+        ids = [y._id for y in outputs]
+        self._steps.append(_Step(run, [*map(self._key, inputs)], ids, settings.current().kernels))
+        for y, has in zip(outputs, reached, strict=True):
+            self._made[y._id] = has and y._spec.inexact
+
+    def _key(self, x: Tensor) -> int:
+        key = x._id or new_id()  # plain numbers have no id
+        if key not in self._made:
+            self._given.setdefault(key, x._alias())
+        return key
+
+    def script(self, name: str, outputs: Tensors) -> tuple[_Script, list[Tensor]]:
+        """The steps that lead to these outputs, and the tensors that they start from."""
+        keys = [*map(self._key, outputs)]
+        needed, steps = set(keys), []
+        for step in reversed(self._steps):
+            if not needed.isdisjoint(step.outputs):
+                steps.append(step)
+                needed.update(step.inputs)
+        if any(isinstance(step.run, _Attach) for step in steps):  # its closure may use any value
+            needed, steps = {*self._given}, self._steps[::-1]
+        given = {key: x for key, x in self._given.items() if key in needed}
+        followed = [*map(self.follows, outputs)]
+        return _Script(name, [*given], steps[::-1], keys, followed), [*given.values()]
+
+    def apply(self, op: Op, inputs: Tensors, params: Params) -> Any:
+        result = self.below.apply(op, inputs, params)
+        outputs = as_tuple(result)
+
+        def reaches(followed: Sequence[bool]) -> Sequence[bool]:
+            varied = [has and i not in op.constant for i, has in enumerate(followed)]
+            return op._reaches(varied, len(outputs))
+
+        self.add(functools.partial(_apply, op, params), inputs, outputs, reaches)
+        return result
+
+    def attach(self, values: Tensors, inputs: Tensors, rule: Rule) -> list[Tensor]:
+        outputs, count = self.below.attach(values, inputs, rule), len(values)
+        run = _Attach(rule, count)
+        self.add(run, [*values, *inputs], outputs, lambda has: [any(has[count:])] * count)
+        return outputs
+
+    def call(self, call: Call, inputs: Tensors) -> Tensors:
+        outputs = call(inputs)
+        self.add(lambda xs, _: call(xs), inputs, outputs, call.reaches)
+        return outputs
+
+    def read(self, variable: Variable) -> Tensor:
+        return self.below.read(variable)
+
+    def concrete(self, tensor: Tensor, use: str | None) -> Tensor:
+        if use and self._made.get(tensor._id):
+            raise dropped_gradient(use)
+        return self.below.concrete(tensor, use)
+
+    def follows(self, tensor: Tensor) -> bool:
+        made = self._made.get(tensor._id)
+        return self.below.follows(tensor) if made is None else made
+
+
+def _apply(op: Op, params: Params, inputs: Tensors, known: Known) -> Tensors:
+    return as_tuple(top().apply(op, inputs, params))
+
+
+class _Attach(NamedTuple):
+    """A rule, whose closure holds values of the first run. It gets the replay's in their place."""
+
+    rule: Rule
+    outputs: int
+
+    def __call__(self, tensors: Tensors, known: Known) -> Tensors:
+        values, inputs = tensors[: self.outputs], tensors[self.outputs :]
+        return top().attach(values, inputs, _Substitution(known).rule(self.rule))
+
+
+class _Substitution(Interpreter):
+    def __init__(self, known: Known) -> None:
+        self.known = known
+
+    def of(self, x: Tensor) -> Tensor:
+        return self.known.get(x._id, x)
+
+    def rule(self, rule: Rule) -> Rule:
+        known = self.known
+
+        def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
+            with _Substitution(known) as inside:
+                return [g if g is None else inside.of(g._tensor()) for g in rule.pull(dys, wanted)]
+
+        return Rule(rule.name, pull)
+
+    def apply(self, op: Op, inputs: Tensors, params: Params) -> Any:
+        return self.below.apply(op, [*map(self.of, inputs)], params)
+
+    def attach(self, values: Tensors, inputs: Tensors, rule: Rule) -> list[Tensor]:
+        return self.below.attach([*map(self.of, values)], [*map(self.of, inputs)], self.rule(rule))
+
+    def concrete(self, tensor: Tensor, use: str | None) -> Tensor:
+        return self.below.concrete(self.of(tensor), use)
+
+    def follows(self, tensor: Tensor) -> bool:
+        return self.below.follows(self.of(tensor))
+
+
+def _tapes() -> list[Recorder]:
+    return [each for each in interpreter.stack() if isinstance(each, Recorder)]
 
 
 @contextlib.contextmanager
-def _paused(tapes: Sequence[Recorder]) -> Iterator[None]:
+def _paused() -> Iterator[None]:
+    tapes = _tapes()
     for tape in tapes:
         tape.paused += 1
     try:
@@ -100,29 +254,14 @@ def _paused(tapes: Sequence[Recorder]) -> Iterator[None]:
             tape.paused -= 1
 
 
-class _Replay(Capture):
-    def __init__(self, name: str, first: Capture) -> None:
-        super().__init__()
-        self.name, self.first, self.remaining = name, first, iter(first.reads)
-
-    def require(self, same: bool) -> None:
-        if not same:
-            raise DerivativeError(
-                f"{self.name}: used other tensors or variables when it ran again for the backward "
-                "pass. Something it closes over, such as a loop's variable, has changed since: "
-                "pass that as an argument"
-            )
-
-    def read(self, variable: Variable) -> Tensor:
-        recorded, value = next(self.remaining, (None, None))
-        self.require(recorded is variable)
-        assert value is not None
-        if value._id > self.first.first_id:
-            self.outside[value._id] = value
-        return value._alias()
-
-    def write(self, variable: Variable, value: Tensor) -> None:
-        pass
-
-    def update(self, targets: Sequence[Variable], op: Op, inputs: Sequence[Any]) -> None:
-        self.note([x._tensor() for x in inputs])
+@contextlib.contextmanager
+def _unlogged(outer: Interpreter) -> Iterator[None]:
+    """A checkpoint right inside another is one step of it, or its values would all be kept."""
+    if not isinstance(outer, _Log):
+        yield
+        return
+    before, outer.muted = outer.muted, True
+    try:
+        yield
+    finally:
+        outer.muted = before

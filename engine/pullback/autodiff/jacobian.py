@@ -1,17 +1,18 @@
 """Whole Jacobians and Hessians: a backward pass for every output element, all in one batch."""
 
-import functools
 from typing import Any
 
 from pullback.autodiff.reverse import Argnums, Function, Recording, chosen_arguments
 from pullback.autodiff.vmap import vmap
 from pullback.core import dtypes, tree
 from pullback.core.tensor import Tensor
+from pullback.core.wrappers import transform
 from pullback.errors import DtypeError, NoValueError
 from pullback.ops.creation import arange
 from pullback.ops.shape import reshape, stack
 
 
+@transform
 def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """The function that gives the derivative of each output element by each input element.
 
@@ -25,7 +26,6 @@ def jacobian(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Functi
             [3., 2.]], dtype=float32)
     """
 
-    @functools.wraps(f)
     def derivative(*args: Any, **kwargs: Any) -> Any:
         chosen = chosen_arguments("jacobian", f, argnums, args, kwargs)
         recording = Recording("jacobian", *chosen, has_aux)

@@ -8,6 +8,7 @@ from pullback.autodiff.tape import Recorder, gradient_or_zeros, seed_for
 from pullback.core import convert, tree
 from pullback.core.interpreter import BOTTOM, top
 from pullback.core.tensor import Operand, Tensor
+from pullback.core.wrappers import transform
 from pullback.errors import DtypeError
 from pullback.ops.creation import stop_gradient_op
 
@@ -105,6 +106,7 @@ def chosen_arguments(
     return of_chosen, [args[number] for number in numbers]
 
 
+@transform
 def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """Like `grad`, but gives `(value, gradient)`, or `((value, aux), gradient)`.
 
@@ -113,6 +115,7 @@ def value_and_grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> 
     return _differentiated("value_and_grad", f, argnums, has_aux)
 
 
+@transform
 def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """The function that gives the gradient of `f` by the arguments that `argnums` names.
 
@@ -124,7 +127,6 @@ def grad(f: Function, argnums: Argnums = 0, has_aux: bool = False) -> Function:
     """
     both = _differentiated("grad", f, argnums, has_aux)
 
-    @functools.wraps(f)
     def gradient(*args: Any, **kwargs: Any) -> Any:
         value, gradients = both(*args, **kwargs)
         return (gradients, value[1]) if has_aux else gradients
@@ -136,7 +138,6 @@ def _differentiated(name: str, f: Function, argnums: Argnums, has_aux: bool) -> 
     if not callable(f):
         raise TypeError(f"{name}: takes a function, not {type(f).__name__}")
 
-    @functools.wraps(f)
     def both(*args: Any, **kwargs: Any) -> Any:
         recording = Recording(name, *chosen_arguments(name, f, argnums, args, kwargs), has_aux)
         if not any(y._spec.inexact for y in recording.outputs):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ from pullback.core.op import Op
 from pullback.core.spec import Spec, as_axis
 from pullback.core.tensor import Operand, Tensor, new_id
 from pullback.core.variable import Variable
+from pullback.core.wrappers import transform
 from pullback.errors import NoValueError, ShapeError
 from pullback.ops.creation import zeros
 from pullback.ops.shape import broadcast_to, moveaxis, stack
@@ -118,6 +118,7 @@ class Batch(Level):
         return self.below.concrete(tensor, use)
 
 
+@transform
 def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """The function that maps `f` over an axis of its arguments, in batched ops and not a loop.
 
@@ -129,7 +130,6 @@ def vmap(f: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable
     Tensor([3., 7.], dtype=float32)
     """
 
-    @functools.wraps(f)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         # A list of numbers is one tensor, so it must be one leaf.
         given = tree.map_leaves(_Leaf, (args, kwargs), is_leaf=is_list_of_numbers)

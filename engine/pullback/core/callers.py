@@ -16,10 +16,17 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def users_line() -> str:
-    """The innermost line that is not Pullback's, as `file:number: code`."""
+def users_frame() -> FrameType | None:
+    """The innermost one that is not Pullback's."""
     for frame in frames():
         if frame.f_globals.get("__name__", "").partition(".")[0] not in _OURS:
-            file, number = frame.f_code.co_filename, frame.f_lineno
-            return f"{file}:{number}: {linecache.getline(file, number).strip()}".rstrip(": ")
-    return "an unknown line"
+            return frame
+    return None
+
+
+def users_line() -> str:
+    """The line that `users_frame` is at, as `file:number: code`."""
+    if (frame := users_frame()) is None:
+        return "an unknown line"
+    file, number = frame.f_code.co_filename, frame.f_lineno
+    return f"{file}:{number}: {linecache.getline(file, number).strip()}".rstrip(": ")

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pullback import devices
-from pullback.core import dtypes, settings, tree
+from pullback.core import dtypes, settings, sharing, tree
 from pullback.core.dtypes import KINDS, Dtype
 from pullback.core.spec import Spec
 from pullback.core.tensor import Operand, Tensor, new_id
@@ -29,7 +29,6 @@ ACCEPTED = (
     "or an object with DLPack"
 )
 _PYTHON_KINDS: dict[type, str] = {bool: "b", int: "i", float: "f", complex: "c"}
-_WEAK_KINDS = _PYTHON_KINDS | {WeakFloat: "f"}
 DLPACK_HOST_TYPES = 1, 3  # DLDeviceType: plain memory, and memory that CUDA has pinned
 
 
@@ -54,6 +53,8 @@ def asarray(
     elif _is_on_gpu(obj):
         tensor = _from_gpu(name, obj, copy)
     elif isinstance(obj, list | tuple) and _holds_tensors(obj):
+        if all(map(_weak_kind, tree.leaves(obj))):
+            return _of_traced_numbers(name, obj, wanted, target, beside)
         tensor = Operand._stack(obj)
     else:
         home = target or (None if beside is None else beside._device)
@@ -65,6 +66,20 @@ def asarray(
     if copy is False:
         raise ValueError(f"{name}: another dtype or device needs a copy, but copy is False")
     return tensor.astype(wanted or tensor.dtype).to_device(target or tensor.device)
+
+
+def _of_traced_numbers(
+    name: str, lists: Any, dtype: Dtype | None, device: Device | None, beside: Operand | None
+) -> Tensor:
+    """In the dtype that the same lists would get if their numbers were known."""
+
+    def example(x: Any) -> Any:
+        if type(x) is not WeakFloat:
+            return x
+        return x.dtype.type(0) if x._is_numpy else 0j if x._kind == "c" else 0.0
+
+    like = asarray(tree.map_leaves(example, lists), dtype, device, beside=beside, name=name)
+    return Operand._stack(tree.map_leaves(lambda x: asarray(x, like.dtype, like.device), lists))
 
 
 def tensor(name: str, obj: Any) -> Tensor:
@@ -145,7 +160,7 @@ def promoted(name: str, *args: Any, inexact: bool = False, numbers: bool = False
         dtype = spec.dtype
     else:
         return list(args) if all_tensors else [arg._tensor() for arg in args]
-    kinds = [_WEAK_KINDS.get(type(arg)) or _scalar_kind(arg) for arg in args]
+    kinds = [_PYTHON_KINDS.get(type(arg)) or _weak_kind(arg) for arg in args]
     tensors = operands(name, *[arg for arg, kind in zip(args, kinds, strict=True) if not kind])
     if not tensors:
         dtype = common_dtype(name, args, inexact)
@@ -210,7 +225,13 @@ def _is_placed(obj: Any) -> bool:
 
 
 def _has_dtype(obj: Any) -> bool:
-    return isinstance(obj, np.ndarray) or (isinstance(obj, list | tuple) and _holds_tensors(obj))
+    if isinstance(obj, list | tuple):
+        return _holds_tensors(obj) and not all(map(_weak_kind, tree.leaves(obj)))
+    return isinstance(obj, np.ndarray)
+
+
+def _weak_kind(obj: Any) -> str:
+    return obj._kind if type(obj) is WeakFloat else _scalar_kind(obj)
 
 
 def _scalar_kind(obj: Any) -> str:
@@ -245,16 +266,17 @@ def _is_on_gpu(obj: Any) -> bool:
 
 
 def _from_gpu(name: str, obj: Any, copy: bool | None) -> Tensor:
-    if type(obj).__name__ == "SimArray" or isinstance(obj, devices.find("cuda").xp.ndarray):
-        _checked_dtype(name, obj, obj)
-        device = cast("Cuda", devices.holding(obj))
-        return wrap(device.adopt(obj, copy is not False), device)
-    # Both protocols have the other library's stream come before the current one.
-    cupy = devices.find("cuda").xp
-    array = cupy.from_dlpack(obj) if hasattr(obj, "__dlpack__") else cupy.asarray(obj)
+    array = obj
+    if type(obj).__name__ != "SimArray" and not isinstance(obj, devices.find("cuda").xp.ndarray):
+        cupy = devices.find("cuda").xp
+        array = cupy.from_dlpack(obj) if hasattr(obj, "__dlpack__") else cupy.asarray(obj)
     _checked_dtype(name, obj, array)
-    with (holder := devices.holding(array)).active():
-        return wrap(array if copy is False else array.copy(order="C"), holder)
+    device = cast("Cuda", devices.holding(array))
+    try:
+        array = device.adopt(array, copy is not False)
+    except MemoryError as error:
+        raise shortage.explained(name, device, error) from error
+    return wrap(sharing.shared(array) if copy is False else array, device)
 
 
 def _from_host(
@@ -273,7 +295,7 @@ def _from_host(
         shareable = array.flags.aligned and not any(s % array.itemsize for s in array.strides)
         if device is not CPU or array.dtype != dtype or _is_python_data(obj) or not shareable:
             raise ValueError(f"{name}: this {type(obj).__name__} needs a copy, but copy is False")
-        return wrap(array.view(), CPU)
+        return wrap(sharing.shared(array.view()), CPU)
     if KINDS[found] == "c" and KINDS[dtype] not in "cb":
         raise DtypeError(f"{name}: {dtype} cannot hold complex numbers; take their real part first")
     if array.dtype != dtype:

@@ -152,7 +152,7 @@ class Eager(Interpreter):
         return variable._value._alias()
 
     def write(self, variable: Variable, value: Tensor) -> None:
-        data, device = self.concrete(value, None)._data, variable.device
+        data, device = self.concrete(value, None)._copy()._data, variable.device
         with device.active():
             if (fault := device.fault_flag(data)) is not None:
                 data = device.xp.where(fault != 0, variable._value._data, data)

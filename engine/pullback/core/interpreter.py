@@ -108,6 +108,11 @@ class Interpreter(Block):
             for target, value in zip(targets, as_tuple(outputs), strict=True):
                 self.write(target, value)
 
+    def note_write(self, tensor: Tensor) -> None:
+        """Called before `+=` or the like gives this object a new value."""
+        if self is not BOTTOM:
+            self.below.note_write(tensor)
+
     def read_setting(self, setting: Setting[Any], owner: Any) -> Any:
         return self.below.read_setting(setting, owner)
 

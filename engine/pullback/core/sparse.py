@@ -34,11 +34,11 @@ class SparseRows(Tensor):
         return self._tensor() if self.parts is None else SparseRows(*self.parts, self._spec)
 
     def _become(self, value: Tensor) -> None:
-        self.parts = None
-        super()._become(value)
+        self.parts, self._data, self._id = None, value._data, value._id
 
     def __getattr__(self, name: str) -> Any:
-        if name not in Tensor.__slots__:
+        if name not in ("_data", "_id"):
             raise AttributeError(f"'Tensor' object has no attribute {name!r}")
-        self._become(self._tensor())
+        dense, self.parts = self._tensor(), None
+        self._data, self._id = dense._data, dense._id
         return getattr(self, name)

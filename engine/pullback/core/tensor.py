@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from pullback.core import sharing
 from pullback.core.dtypes import KINDS, Dtype
 from pullback.core.interpreter import FOR_TRUTH, top
 from pullback.core.spec import Shape, Spec
@@ -228,7 +229,11 @@ class Tensor(Operand):
     Make one with `pb.asarray`.
     """
 
-    __slots__ = ("_data", "_id")
+    __slots__ = ("_data", "_detached", "_id", "_written_at")
+
+    # Mostly unset. See `unread`.
+    _detached: str | None
+    _written_at: tuple[str, int]
 
     def __init__(
         self, data: Any, spec: Spec | None = None, device: Device | None = None, id_: int = 0
@@ -253,11 +258,19 @@ class Tensor(Operand):
         alias._id = self._id
         return alias
 
+    def _copy(self) -> Tensor:
+        """An alias that no other library's writes can reach either."""
+        alias = self._alias()
+        if alias._device is not None:
+            alias._data = sharing.private(alias._data, alias._device)
+        return alias
+
     def _holding(self, data: Any) -> Tensor:
         """A new value of this shape, dtype and device."""
         return Tensor(data, self._spec, self._device, new_id())
 
     def _become(self, value: Tensor) -> None:
+        top().note_write(self)
         self._data, self._id = value._data, value._id
 
     def __repr__(self) -> str:

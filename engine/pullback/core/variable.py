@@ -29,7 +29,7 @@ class Variable(Operand):
     def __init__(
         self, value: Any, device: str | Device | None = None, name: str | None = None
     ) -> None:
-        tensor = top().concrete(asarray(value, device=device), FOR_VARIABLE)
+        tensor = top().concrete(asarray(value, device=device), FOR_VARIABLE)._copy()
         self._value = tensor._holding(tensor.device.contiguous(tensor._data))
         self._spec, self._device, self.name = tensor._spec, tensor.device, name
 

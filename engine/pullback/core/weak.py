@@ -1,64 +1,111 @@
-"""A Python float whose value is not known yet, because the function that has it is being traced."""
+"""A number whose value is not known yet, because the function that has it is being traced."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from pullback.core import dtypes, settings
-from pullback.core.dtypes import Dtype
+from pullback.core.dtypes import KINDS, Dtype
 from pullback.core.tensor import Operand, Tensor
 from pullback.devices import Device
+from pullback.errors import DtypeError
 
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow")
 _COMPARISONS = ("lt", "le", "gt", "ge", "eq", "ne")
 
 
 class WeakFloat(Operand):
-    """It behaves as the float would: in float64 among numbers, and beside a tensor in its dtype."""
+    """A real or complex number. It behaves as the number would: in its own precision among
+    numbers, and beside a tensor in the tensor's dtype.
 
-    __slots__ = ("_exact",)
+    Alone it becomes a tensor of the default float, unless it is one of NumPy's scalars.
+    """
 
-    def __init__(self, exact: Tensor) -> None:
-        # A float64 on the host, with no device.
-        self._exact = exact
-        self._spec = exact._spec.replace(dtype=settings.current().default_float)
-        self._device = None
+    __slots__ = ("_exact", "_is_numpy", "_kind")
+
+    def __init__(self, exact: Tensor, is_numpy: bool = False) -> None:
+        # On the host, with no device. A Python number is in double precision.
+        self._exact, self._is_numpy, self._kind = exact, is_numpy, KINDS[exact.dtype]
+        default = settings.current().default_float
+        alone = exact.dtype if is_numpy else dtypes.beside(default, self._kind, default)
+        self._spec, self._device = exact._spec.replace(dtype=alone), None
 
     def _number_in(self, dtype: Dtype) -> Tensor:
+        if self._kind == "c" and KINDS[dtype] not in "cb":
+            raise DtypeError(f"{dtype} cannot hold complex numbers; take their real part first")
         return self._exact.astype(dtype)
 
     def _beside(self, other: Operand | None, dtype: Dtype | None, device: Device | None) -> Tensor:
-        like = self if other is None else other
-        dtype = dtype or (like if like._spec.inexact else self).dtype
-        return self._number_in(dtype).to_device(device or like._device or settings.current().device)
+        if dtype is None:
+            follows = other is not None and other._spec.inexact and not self._is_numpy
+            like = other.dtype if other is not None and follows else self.dtype
+            dtype = dtypes.beside(like, self._kind, like)
+        home = device or (None if other is None else other._device)
+        return self._number_in(dtype).to_device(home or settings.current().device)
 
     def _tensor(self) -> Tensor:
         return self._beside(None, None, None)
 
     def _become(self, value: Tensor) -> None:
-        raise TypeError("a float does not support item assignment")
+        raise TypeError("a number does not support item assignment")
+
+    def _then(self, function: Callable[[Tensor], Tensor]) -> WeakFloat:
+        return WeakFloat(function(self._exact), self._is_numpy)
+
+    def __pos__(self) -> Any:
+        return self
 
     def __neg__(self) -> Any:
-        return WeakFloat(-self._exact)
+        return self._then(Tensor.__neg__)
 
     def __abs__(self) -> Any:
-        return WeakFloat(abs(self._exact))
+        return self._then(abs)
+
+    def conjugate(self) -> WeakFloat:
+        return self._then(Tensor.conj)
+
+    real = property(lambda self: self._then(lambda x: x.real))  # type: ignore[assignment]
+    imag = property(lambda self: self._then(lambda x: x.imag))  # type: ignore[assignment]
 
 
-def _among_numbers(name: str) -> Callable[[WeakFloat, Any], Any]:
+NUMBERS = int, float, complex, np.number, WeakFloat
+
+
+def among_numbers(function: Callable[..., Any], *numbers: Any, by_numpy: bool = False) -> Any:
+    """`function` of tensors, on numbers, in the precision that Python or NumPy would take."""
+    typed = [x for x in numbers if isinstance(x, np.generic) or getattr(x, "_is_numpy", False)]
+    # NumPy takes a Python number in the precision of its own scalars beside it.
+    dtype = np.result_type(*(x.dtype for x in typed), 1.0) if typed else dtypes.float64
+    if any(x._kind == "c" if type(x) is WeakFloat else np.iscomplexobj(x) for x in numbers):
+        dtype = np.result_type(dtype, 1j)
+    result = function(
+        *(x._number_in(dtypes.as_dtype(dtype)) if type(x) is WeakFloat else x for x in numbers)
+    )
+
+    def one(y: Tensor) -> Any:
+        if y._spec.inexact:
+            return WeakFloat(y, by_numpy or bool(typed))
+        return y.to_device(settings.current().device)
+
+    return tuple(map(one, result)) if isinstance(result, tuple) else one(result)
+
+
+def _operator(name: str) -> Callable[[WeakFloat, Any], Any]:
     def method(self: WeakFloat, other: Any) -> Any:
-        if not isinstance(other, int | float | WeakFloat):
-            return getattr(Operand, name)(self, other)
-        result = getattr(self._exact, name)(other._exact if type(other) is WeakFloat else other)
-        if result.dtype is dtypes.float64:
-            return WeakFloat(result)
-        return result.to_device(settings.current().device)
+        of_tensors = getattr(Operand, name)
+        if isinstance(other, NUMBERS):
+            return among_numbers(of_tensors, self, other)
+        if isinstance(other, np.ndarray) and other.dtype.kind in "biu":  # as NumPy alone would
+            return of_tensors(self._beside(None, self._exact.dtype, None), other)
+        return of_tensors(self, other)
 
     return method
 
 
 for _name in (*_ARITHMETIC, *_COMPARISONS, *(f"r{name}" for name in _ARITHMETIC)):
-    setattr(WeakFloat, f"__{_name}__", _among_numbers(f"__{_name}__"))
+    setattr(WeakFloat, f"__{_name}__", _operator(f"__{_name}__"))
 for _name in _ARITHMETIC:
-    setattr(WeakFloat, f"__i{_name}__", _among_numbers(f"__{_name}__"))
+    setattr(WeakFloat, f"__i{_name}__", _operator(f"__{_name}__"))

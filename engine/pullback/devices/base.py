@@ -29,6 +29,11 @@ class DlpackRequest(NamedTuple):
         return array.__dlpack__(**self._asdict())
 
 
+def is_repeated(array: Array) -> bool:
+    """Whether it is a broadcast, whose one element may be a constant that others share."""
+    return any(size > 1 and not step for size, step in zip(array.shape, array.strides, strict=True))
+
+
 def is_reversed(array: Array) -> bool:
     """PyTorch aborts on a negative stride in DLPack, and CuPy exports one as a huge number."""
     return bool(min(array.strides, default=0) < 0)
@@ -119,6 +124,12 @@ class Device(str, ABC):
 
     def contiguous(self, array: Array) -> Array:
         return array if array.flags.c_contiguous else array.copy(order="C")
+
+    def copy_of(self, array: Array) -> Array:
+        """A contiguous copy in new memory."""
+        fresh = self.empty(array.shape, array.dtype)
+        self.copy(array, fresh)
+        return fresh
 
     def is_sole_owner(self, holder: Any) -> bool:
         """Whether nothing but `holder._data` can see that array's memory."""

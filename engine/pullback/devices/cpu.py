@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback.devices.base import ONE_REFERENCE, Array, Device, DlpackRequest, is_reversed
+from pullback.devices.base import (
+    ONE_REFERENCE,
+    Array,
+    Device,
+    DlpackRequest,
+    is_repeated,
+    is_reversed,
+)
 from pullback_kernels.runtime import shortage
 from pullback_kernels.runtime.cpu import host, memory
 
@@ -35,8 +42,8 @@ class Cpu(Device):
         return shortage.insisting(np.array, array, order="C")
 
     def dlpack(self, array: Array, request: DlpackRequest) -> object:
-        # The old protocol cannot say "read only".
-        unfit = is_reversed(array) or not (request.max_version or array.flags.writeable)
+        # PyTorch writes even to memory that is marked as read only.
+        unfit = is_reversed(array) or is_repeated(array) or not array.flags.writeable
         return request.of(array.copy() if unfit and request.copy is None else array)
 
     def active(self) -> AbstractContextManager[Any]:

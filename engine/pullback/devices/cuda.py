@@ -8,7 +8,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback.devices.base import DLPACK_HOST, Array, Device, DlpackRequest, is_reversed
+from pullback.devices.base import (
+    DLPACK_HOST,
+    Array,
+    Device,
+    DlpackRequest,
+    is_repeated,
+    is_reversed,
+)
 from pullback.errors import DeviceError
 from pullback_kernels.runtime import cuda, faults, shortage
 
@@ -25,8 +32,7 @@ class Cuda(Device):
 
     def adopt(self, array: Array, copy: bool) -> Array:
         """A user's array on this device, or a contiguous copy, for a tensor to hold."""
-        with self.active():
-            return array.copy(order="C") if copy else array
+        return self.copy_of(array) if copy else array
 
     def to_host(self, array: Array) -> NDArray[Any]:
         with self.active():
@@ -39,10 +45,7 @@ class Cuda(Device):
         return request._replace(stream=None).of(self.to_host(array))
 
     def contiguous(self, array: Array) -> Array:
-        if array.flags.c_contiguous:
-            return array
-        with self.active():
-            return array.copy(order="C")
+        return array if array.flags.c_contiguous else self.copy_of(array)
 
     def fault_flag(self, like: Array) -> Array | None:
         return faults.pending(like)
@@ -128,16 +131,17 @@ class Gpu(Cuda):
 
     def adopt(self, array: Array, copy: bool) -> Array:
         with cuda.streams.between_all_streams(self.card):
-            return super().adopt(array, copy)
+            return self.copy_of(array) if copy else cuda.streams.borrowed(array)
 
     def dlpack(self, array: Array, request: DlpackRequest) -> object:
         if request.dl_device == DLPACK_HOST:
             return super().dlpack(array, request)
         if is_reversed(array) and request.copy is False:
             raise BufferError(f"__dlpack__: a reversed view on {self} cannot be shared")
-        if request.copy or is_reversed(array):
-            with self.active():
-                array = array.copy(order="C")
+        # A view of one element may be the constant that gradients start from.
+        shared = is_repeated(array) or (array.size == 1 and array.base is not None)
+        if request.copy or is_reversed(array) or (shared and request.copy is None):
+            array = self.copy_of(array)
         lent = cuda.streams.lent(array, request.stream)
         with self.active():
             return request._replace(copy=None).of(lent)

@@ -10,12 +10,15 @@ import numpy as np
 
 from pullback.autodiff.reverse import is_list_of_numbers
 from pullback.core import convert, dtypes, tree
+from pullback.core.interpreter import Tracer
 from pullback.core.sparse import SparseRows
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
 from pullback.core.weak import WeakFloat
+from pullback.graph.guards import exactly, fields_of
 
 _STATIC_TYPES = frozenset({int, bool, str, bytes, type(None)})
+_MAX_DEPTH = 12
 
 
 class Same:
@@ -37,14 +40,18 @@ class Same:
 
 
 class Form(NamedTuple):
-    """One node of a structure, hashable. A branch's `detail` is its keys, and its parts follow."""
+    """One node of a structure, hashable. A branch's `detail` is its keys, and its parts follow.
+
+    `exact` tells apart static values that are equal but do not behave alike, as 100 and 100.0.
+    """
 
     kind: Any
     detail: Any = None
     parts: tuple[Form, ...] = ()
+    exact: Any = None
 
 
-_FLOAT = Form("float")
+_FLOAT = Form("number", float)
 
 
 def take_apart(node: Any, leaves: list[Any]) -> Form:
@@ -55,19 +62,27 @@ def take_apart(node: Any, leaves: list[Any]) -> Form:
         return Form("tensor", (node._spec, node._device))
     if kind in _STATIC_TYPES:
         return Form(kind, node)
-    if isinstance(node, float):
-        leaves.append(convert.number(float(node), dtypes.float64))
+    if kind is float:
+        leaves.append(convert.number(node, dtypes.float64))
         return _FLOAT
+    if isinstance(node, float | complex | np.inexact):
+        number = node if isinstance(node, np.generic) else np.asarray(node)[()]
+        leaves.append(convert.number(number.item(), dtypes.as_dtype(number.dtype)))
+        return Form("number", kind if number is node else type(number.item()))
+    if kind is WeakFloat:
+        leaves.append(node._exact)
+        scalar = node._exact.dtype.type
+        return Form("number", scalar if node._is_numpy else type(scalar(0).item()))
     if kind is SparseRows and node.parts:
         return Form("sparse", node._spec, tuple([take_apart(x, leaves) for x in node.parts]))
     if is_list_of_numbers(node) and any(type(x) is not int for x in tree.leaves(node)):
         node = convert.asarray(node, device="cpu").numpy()
-    if isinstance(node, np.ndarray | np.inexact | complex):
-        leaves.append(array := np.asarray(node, "complex64" if kind is complex else None))
+    if isinstance(node, np.ndarray):
+        leaves.append(array := np.asarray(node))
         return Form("array", (array.shape, array.dtype))
     if isinstance(node, dict):
         parts = tuple([take_apart(part, leaves) for part in node.values()])
-        return Form(dict, tuple(node), parts)
+        return Form(dict, tuple(node), parts, tuple(map(type, node)))
     if isinstance(node, tuple | list):
         return Form(kind, None, tuple([take_apart(part, leaves) for part in node]))
     if isinstance(node, slice):
@@ -85,19 +100,53 @@ def take_apart(node: Any, leaves: list[Any]) -> Form:
             f"jit: a {kind.__name__} can be neither traced nor static, as it may change unseen. "
             "Use a tuple, list or dict of tensors, or something hashable"
         ) from None
-    return Form(kind, node)
+    return Form(kind, node, (), _fingerprint(node, 0))
 
 
-def put_together(form: Form, leaves: Iterator[Tensor], *, traced: bool) -> Any:
-    """A float comes back as a `WeakFloat` if it is `traced`, and as itself otherwise."""
-    kind, detail, forms = form
+def _fingerprint(value: Any, depth: int) -> Any:
+    """All that a static value holds, with the type of each part."""
+    if type(value) in _STATIC_TYPES or isinstance(value, float | complex | np.generic):
+        return exactly(value)
+    if isinstance(value, Tensor):
+        return Tensor, value._id
+    if depth > _MAX_DEPTH or type(value).__eq__ is object.__eq__ or isinstance(value, Operand):
+        return Same(value)
+    if isinstance(value, np.ndarray):
+        return value.dtype, value.shape, value.tobytes()
+    if isinstance(value, set | frozenset):
+        return frozenset(_fingerprint(item, depth + 1) for item in value)
+    items = value.items() if isinstance(value, dict) else ()
+    parts = value if isinstance(value, tuple | list) else (*items, *fields_of(value))
+    return type(value), *(_fingerprint(part, depth + 1) for part in parts)
+
+
+def objects(form: Form, path: str = "") -> Iterator[tuple[str, Any]]:
+    """The static objects, each with its path."""
+    if form.kind == "object":
+        yield path, form.detail.value
+    elif form.exact is not None and form.kind is not dict:
+        yield path, form.detail
+    for name, part in zip(_keys(form), form.parts, strict=True):
+        yield from objects(part, f"{path}[{name!r}]")
+
+
+def _keys(form: Form) -> Sequence[Any]:
+    return form.detail if form.kind is dict else range(len(form.parts))
+
+
+def put_together(form: Form, leaves: Iterator[Tensor]) -> Any:
+    """A number comes back as a `WeakFloat` if it has no value yet, and as itself otherwise."""
+    kind, detail, forms, _ = form
     if kind in ("tensor", "array"):
         return next(leaves)
-    if kind == "float":
-        return WeakFloat(next(leaves)) if traced else float(next(leaves)._data)
+    if kind == "number":
+        number = next(leaves)
+        if isinstance(number._data, Tracer):
+            return WeakFloat(number, issubclass(detail, np.generic))
+        return detail(number._data)
     if kind == "object":
         return detail.value
-    parts = [put_together(part, leaves, traced=traced) for part in forms]
+    parts = [put_together(part, leaves) for part in forms]
     if kind == "sparse":
         return SparseRows(parts[0], parts[1], detail)
     if kind is dict:
@@ -113,11 +162,10 @@ def differences(old: Form, new: Form, path: str = "") -> Iterator[str]:
     """In words, for a warning."""
     if old == new:
         return
-    if old[:2] != new[:2] or len(old.parts) != len(new.parts):
+    if old[:2] != new[:2] or old.exact != new.exact or len(old.parts) != len(new.parts):
         yield f"{path} was {_describe(old)} and is now {_describe(new)}"
         return
-    names: Sequence[Any] = old.detail if old.kind is dict else range(len(old.parts))
-    for name, before, now in zip(names, old.parts, new.parts, strict=True):
+    for name, before, now in zip(_keys(old), old.parts, new.parts, strict=True):
         yield from differences(before, now, f"{path}[{name!r}]")
 
 
@@ -128,4 +176,4 @@ def _describe(form: Form) -> str:
         return f"an array {form.detail[1]}{list(form.detail[0])}"
     if form.parts or form.kind in (dict, list, tuple):
         return f"a {getattr(form.kind, '__name__', form.kind)} of {len(form.parts)}"
-    return "a float" if form.kind == "float" else repr(form.detail)
+    return f"a {form.detail.__name__}" if form.kind == "number" else repr(form.detail)

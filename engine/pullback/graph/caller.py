@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
 from typing import Any
 
 from pullback.autodiff.capture import Capture
-from pullback.autodiff.checkpoint import _Replay
 from pullback.autodiff.levels import Level, Wrapped
 from pullback.autodiff.tape import Recorder
 from pullback.autodiff.vmap import Batch
@@ -16,7 +14,7 @@ from pullback.core.tensor import Tensor
 
 class Caller:
     def __init__(self, top: Interpreter) -> None:
-        self.top, around = top, list(_interpreters(top))
+        self.top, around = top, _interpreters(top)
         # An outer jit compiles the ops with its own, and the gradient checker blames one of them.
         self.needs_each_op = not all(isinstance(x, Recorder | Level | Capture) for x in around)
         # The levels of vmap, outermost first. Their sizes are part of what a function draws.
@@ -24,11 +22,8 @@ class Caller:
         self.sizes = tuple(batch.size for batch in self.batches)
 
 
-def _interpreters(each: Interpreter) -> Iterator[Interpreter]:
-    while each is not BOTTOM:
-        yield each
-        # A checkpoint's second run must go the way of its first.
-        each = each.first.below if isinstance(each, _Replay) else each.below
+def _interpreters(each: Interpreter) -> list[Interpreter]:
+    return [] if each is BOTTOM else [each, *_interpreters(each.below)]
 
 
 class StandIn(Interpreter):

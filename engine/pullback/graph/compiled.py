@@ -83,16 +83,18 @@ class Compiled:
             elif isinstance(now, Forward):
                 outputs = self._under_forward(now, inputs)
             elif isinstance(now, Capture):
-                now.note(list(itertools.compress(inputs, self._may_need_gradients)))
-                outputs = self(inputs)
+                outputs = now.call(self, inputs)
         return [y._fresh() for y in self.body.replay(*inputs)] if outputs is None else outputs
 
     @functools.cached_property
     def _program(self) -> Program:
         return Program(simplified(self.body))
 
+    def reaches(self, followed: Sequence[bool]) -> Mask:
+        return _reached(self.body, tuple(followed))
+
     @functools.cached_property
-    def _may_need_gradients(self) -> list[bool]:
+    def may_need_gradients(self) -> list[bool]:
         used = set(self.body.outputs).union(*map(_differentiated, self.body.nodes))
         return [value in used for value in self.body.inputs]
 
@@ -242,7 +244,7 @@ class _Passes:
         return self._gradients(self._alone([*inputs, *seeds, *self.both.closed_over]))
 
     def _gradients(self, leaves: Tensors) -> list[Tensor | None]:
-        return arguments.put_together(self.both.note, iter(leaves), traced=False)
+        return arguments.put_together(self.both.note, iter(leaves))
 
     @functools.cached_property
     def _split(self) -> Split:

@@ -278,15 +278,13 @@ class _Scan:
 
     def run(self, program: Program, *arrays: Any) -> list[Any]:
         carry, xs, fixed = self.parts(arrays)
-        stacks = [
-            (v.device or CPU).empty((self.length, *v.spec.shape), v.spec.dtype)
-            for v in self.body.outputs[self.carried :]
-        ]
+        rows = [(v.device or CPU, v.spec) for v in self.body.outputs[self.carried :]]
+        stacks = [device.empty((self.length, *spec.shape), spec.dtype) for device, spec in rows]
         for t in reversed(range(self.length)) if self.reverse else range(self.length):
             outputs = program.run([*carry, *[x[t, ...] for x in xs], *fixed])
             carry = outputs[: self.carried]
-            for stack, row in zip(stacks, outputs[self.carried :], strict=True):
-                stack[t] = row
+            for (device, _), stack, row in zip(rows, stacks, outputs[self.carried :], strict=True):
+                device.copy(row, stack[t, ...])
         return [*carry, *stacks]
 
     def backward(self, dys: Any, *inputs: Tensor, out: Tensors, wanted: Any) -> list[Any]:

@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from pullback.autodiff.forward import Dual
-from pullback.core import convert, dtypes, settings
+from pullback.core import convert, dtypes, settings, unread
 from pullback.core.interpreter import BOTTOM, Tracer, on_top
 from pullback.core.tensor import Tensor, new_id
 from pullback.devices import Device
@@ -19,18 +19,22 @@ from pullback.graph import arguments
 from pullback.graph.body import Value
 from pullback.graph.caller import Caller, StandIn, numbers_in
 from pullback.graph.compiled import Compiled
+from pullback.graph.guards import Guards, Place
 from pullback.graph.interludes import Interlude, PartedStage
 from pullback.graph.program import Program
 from pullback.graph.same_arrays import SameArrays
 from pullback.graph.simplify import simplified
-from pullback.graph.stage import Staged
+from pullback.graph.stage import Staged, lost_write
 from pullback_kernels.runtime import locks
 
 _DATA, _VARIABLE_DATA = operator.attrgetter("_data"), operator.attrgetter("_value._data")
 
 
 class Entry:
-    """`key` starts with the form of the arguments."""
+    """`key` starts with the form of the arguments.
+
+    The numbers among the leaves at the positions `static` are not traced: it serves only these.
+    """
 
     def __init__(
         self,
@@ -39,8 +43,14 @@ class Entry:
         key: tuple[Any, ...],
         leaves: list[Any],
         caller: Caller,
+        static: Collection[int] = (),
     ) -> None:
         self.name, self.key = name, key
+        self.static = {i: leaves[i]._data.tobytes() for i in static}
+        forms = zip(("args", "kwargs"), key[0].parts, strict=True)
+        self._guards = Guards(
+            f, (each for at, form in forms for each in arguments.objects(form, at))
+        )
         placed = (x._device for x in leaves if isinstance(x, Tensor) and x._device is not None)
         self.device: Device = next(placed, settings.current().device)
         try:
@@ -52,18 +62,37 @@ class Entry:
                 raise
             self.device = others[0]
             self._trace(f, leaves, caller)
+        self._refuse_replaced_tensors(self._guards.settle())
         writes = any(part.staged.written or part.interlude for part in self.parts)
         # A draw writes a variable, and depends on the levels of vmap.
         self._sizes = caller.sizes if writes else None
         # Calls that write variables take turns, or they would lose each other's updates.
         self._turn: Any = locks.freed_by_fork() if writes else contextlib.nullcontext()
 
+    def _refuse_replaced_tensors(self, changed: Sequence[Place]) -> None:
+        """As in `self.total = self.total + x`, which would leave a traced tensor there."""
+        captured = {x._id for part in self.parts for x in part.staged.captured}
+        replaced = [
+            place
+            for place in changed
+            if isinstance(place.value, Tensor)
+            and place.value._id in captured
+            and isinstance(getattr(place.now(), "_data", None), Tracer)
+        ]
+        for place in replaced:
+            place.restore()
+        if replaced:
+            raise lost_write(f"the tensor {replaced[0].path} is read and then replaced")
+
     def _placed(self, leaves: Sequence[Any]) -> list[Tensor]:
         return [x if type(x) is Tensor else convert.asarray(x, device=self.device) for x in leaves]
 
     def _trace(self, f: Callable[..., Any], leaves: list[Any], caller: Caller) -> None:
         def flat(*tensors: Tensor) -> list[Tensor]:
-            args, kwargs = arguments.put_together(self.key[0], iter(tensors), traced=True)
+            given = [leaves[i] if i in self.static else x for i, x in enumerate(tensors)]
+            args, kwargs = arguments.put_together(self.key[0], iter(given))
+            for x in tensors:
+                x._detached = unread.ARGUMENT
             results: list[Any] = []
             self._result_form = arguments.take_apart(f(*args, **kwargs), results)
             return self._placed(results)
@@ -89,13 +118,18 @@ class Entry:
         )
         self.reusable = not (trace.made_variables or closes_over or stand_in.looked)
 
-    def serves(self, caller: Caller) -> bool:
+    def serves(self, leaves: Sequence[Any], caller: Caller) -> bool:
         if not self.reusable or self._sizes not in (None, caller.sizes):
+            return False
+        if (self.static and self._other_numbers(leaves)) or not self._guards.hold():
             return False
         for part in self.parts:  # noqa: SIM110, since every call comes through here
             if not part.staged.still_holds():
                 return False
         return True
+
+    def _other_numbers(self, leaves: Sequence[Any]) -> bool:
+        return any(leaves[i]._data.tobytes() != value for i, value in self.static.items())
 
     def run(self, leaves: Sequence[Any], caller: Caller) -> Any:
         values: Sequence[Tensor] = self._placed(leaves)
@@ -107,9 +141,11 @@ class Entry:
                 if interlude := part.interlude:
                     interlude.function(*values[: interlude.takes])
                     values = values[interlude.takes :]
-        return arguments.put_together(self._result_form, iter(values), traced=False)
+        return arguments.put_together(self._result_form, iter(values))
 
-    def what_changed(self, key: tuple[Any, ...], caller: Caller) -> list[str]:
+    def what_changed(
+        self, key: tuple[Any, ...], leaves: Sequence[Any], caller: Caller
+    ) -> list[str]:
         if not self.reusable:
             return ["it made a variable, or closed over a tensor of a transform around it"]
         forms = zip(("args", "kwargs"), self.key[0].parts, key[0].parts, strict=True)
@@ -117,6 +153,9 @@ class Entry:
         for (setting, owner), value in (g for part in self.parts for g in part.staged.guards):
             if setting.stored(owner) is not value:
                 found.append(f"{type(owner).__name__}.{setting.name} changed")
+        found += self._guards.changes()
+        if key == self.key and self._other_numbers(leaves):
+            found.append("a float changed whose value Python needs, as in `if` or math.log")
         if self._sizes not in (None, caller.sizes):
             found.append(f"the sizes of vmap were {self._sizes} and are now {caller.sizes}")
         return found or ["a device, the precision or the choice of kernels changed"]
@@ -164,16 +203,25 @@ class Part:
         arrays = [*map(_DATA, inputs), *map(_VARIABLE_DATA, staged.variables)]
         for setting, owner in staged.numbers:
             arrays.append(convert.number(setting.stored(owner), dtypes.float64)._data)
-        outputs = program.run(arrays, given_up)
-        count = len(outputs) - len(staged.written)
-        for variable, data in zip(staged.written, outputs[count:], strict=True):
-            if data is variable._value._data:
-                variable._value._id = new_id()
-            else:
-                variable._value = variable._value._holding(variable.device.contiguous(data))
-        for (setting, owner), assigned in staged.assignments:
-            BOTTOM.write_setting(setting, owner, assigned)
-        return program.tensors(outputs[:count])
+        if not (staged.written or staged.assignments):
+            return program.tensors(program.run(arrays))
+        # Once a variable has changed, Ctrl-C waits until all have.
+        with contextlib.ExitStack() as stack:
+            protect = functools.cache(lambda: stack.enter_context(locks.uninterrupted()))
+            outputs = program.run(arrays, given_up, protect)
+            count = len(outputs) - len(staged.written)
+            pairs = zip(staged.written, outputs[count:], strict=True)
+            new = [(variable, variable.device.contiguous(data)) for variable, data in pairs]
+            results = program.tensors(outputs[:count])
+            protect()
+            for variable, data in new:
+                if data is variable._value._data:
+                    variable._value._id = new_id()
+                else:
+                    variable._value = variable._value._holding(data)
+            for (setting, owner), assigned in staged.assignments:
+                BOTTOM.write_setting(setting, owner, assigned)
+        return results
 
     def _given_up(self) -> Collection[Value]:
         """The inputs that are written variables whose memory nothing else can see."""

@@ -55,6 +55,8 @@ class Frame:
             else:
                 working.append((node, plan))
         self._steps = self._schedule(working)
+        self._copied = [v for v in body.outputs if placement.roots[v] in placement.offsets]
+        self._copies: dict[Value, Any] = {}
         self._staged = [(i, v) for i, v in enumerate(body.inputs) if v in self.fixed]
         # For work on Python floats alone: its last inputs and results, as they seldom change.
         self._remembered: dict[Node, tuple[list[Any], Any]] = {}
@@ -69,12 +71,19 @@ class Frame:
         me = weakref.proxy(self)  # the arenas should not wait for the cycle collector
         roots, last_step = self.placement.roots, {}
         steps: list[Callable[[], None]] = []
+        # The first step that may write over an input, and the outputs that it and later ones fill.
+        self._first_write, self._late = len(working), list[Value]()
         for device, members in itertools.groupby(working, lambda pair: replays_on(*pair)):
             pairs = list(members)
             for group in [pairs] if device and len(pairs) > 1 else [[pair] for pair in pairs]:
                 touched = (roots[v] for node, _ in group for v in (*node.inputs, *node.outputs))
                 moving = [root for root in dict.fromkeys(touched) if root not in self.fixed]
                 last_step.update(dict.fromkeys(moving, len(steps)))
+                filled = [v for node, plan in group if plan.fill for v in node.outputs]
+                if not self.placement.heirs.keys().isdisjoint(filled):
+                    self._first_write = min(self._first_write, len(steps))
+                if self._first_write <= len(steps):
+                    self._late += [value for value in filled if value not in self.fixed]
                 if device and len(group) > 1:
                     steps.append(_Stretch(me, device, group, moving).run)
                 else:
@@ -104,6 +113,8 @@ class Frame:
         """Memory for those outputs of kernels that the plan has not fixed."""
         passing, heir_of = self.passing, self.placement.heirs.get
         for value in values:
+            if value in passing:
+                continue
             if (old := heir_of(value)) and old in self.given_up:
                 passing[value] = passing[old]
             else:
@@ -135,7 +146,7 @@ class Frame:
         ):
             # A reference may hand back part of an input, whose memory will be used again.
             borrowed = value not in self.fixed and any(overlap(array, x) for x in inputs)
-            self._take(value, array.copy(order="C") if borrowed else array)
+            self._take(value, value.device.copy_of(array) if borrowed and value.device else array)
 
     def _take(self, value: Value, array: Any) -> None:
         if value in self.fixed:
@@ -153,22 +164,40 @@ class Frame:
         if self.placement.roots[value] not in self.placement.offsets:
             return self.array(value)
         assert value.device is not None
-        fresh = value.device.empty(value.spec.shape, value.spec.dtype)
+        fresh = self._copies.pop(value, None)
+        if fresh is None:
+            fresh = value.device.empty(value.spec.shape, value.spec.dtype)
         value.device.copy(self.array(value), fresh)
         return fresh
 
-    def run(self, arrays: Sequence[Any], given_up: Collection[Value]) -> list[Any]:
+    def _allocate_the_rest(self) -> None:
+        """So that running out of memory comes before any input is written over."""
+        self.provide(self._late)
+        for value in self._copied:
+            assert value.device is not None
+            self._copies[value] = value.device.empty(value.spec.shape, value.spec.dtype)
+
+    def run(
+        self,
+        arrays: Sequence[Any],
+        given_up: Collection[Value],
+        before_writing: Callable[[], object],
+    ) -> list[Any]:
         self.given_up = given_up
         try:
             self.passing.update(zip(self.body.inputs, arrays, strict=True))
             for i, value in self._staged:
                 self._take(value, arrays[i])
-            for step in self._steps:
+            for number, step in enumerate(self._steps):
+                if number == self._first_write and given_up:
+                    self._allocate_the_rest()
+                    before_writing()
                 step()
             passing = self.passing
             return [passing[v] if v in passing else self._result(v) for v in self.body.outputs]
         finally:
             self.passing.clear()
+            self._copies.clear()
 
 
 class _Stretch:

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import sys
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any
 
 from pullback.core import settings
 from pullback.core.interpreter import BOTTOM, top
-from pullback.errors import RetraceWarning
+from pullback.core.tensor import Tensor
+from pullback.core.wrappers import Wrapper
+from pullback.errors import NoValueError, RetraceWarning
 from pullback.graph import arguments
 from pullback.graph.arguments import Form
 from pullback.graph.caller import Caller
@@ -22,6 +23,10 @@ Function = Callable[..., Any]
 
 MOST_TRACES_KEPT = 32
 TRACES_BEFORE_WARNING = 8
+# With more, all become static if one must.
+MAX_NUMBERS_TRIED = 16
+# What Python raises when a traced number is not enough of a float.
+_WANT_OF_A_VALUE = NoValueError, TypeError, AttributeError
 _PLAIN = Caller(BOTTOM)
 
 
@@ -29,8 +34,9 @@ def jit(f: Function) -> Jitted:
     """Compiles `f`, with the same results, into fused kernels over planned memory.
 
     Tensors, arrays and floats are traced. Other arguments are static: each new value, like each
-    new shape, traces again. Variables, optimizers, a module's mode and random numbers stay live.
-    Anything else that `f` closes over is read once, and its Python side effects happen once.
+    new shape, traces again. Variables, optimizers and random numbers stay live. A change to a
+    module, an object or a name that `f` reads traces it again. Its Python side effects happen only
+    when it is traced.
 
     >>> jit(lambda x, scale: (x * scale).sum())([1.0, 2.0], 0.5)
     Tensor(1.5, dtype=float32)
@@ -40,30 +46,19 @@ def jit(f: Function) -> Jitted:
     return Jitted(f)
 
 
-class Jitted:
+class Jitted(Wrapper):
     def __init__(self, f: Function) -> None:
-        functools.update_wrapper(self, f, updated=())
+        super().__init__(f, Jitted)
         self._f, self._name = f, f"jit({getattr(f, '__name__', type(f).__name__)})"
         # The most recently used comes last.
         self._entries: list[Entry] = []
         self._lock = locks.freed_by_fork()
         self._traces = 0
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
     def __repr__(self) -> str:
         return f"<{self._name}>"
 
-    def __reduce__(self) -> Any:
-        """A decorated function goes by its name, as others do. A copy starts with no traces."""
-        name = vars(self).get("__qualname__", "")
-        found: Any = sys.modules.get(self.__module__)
-        for part in name.split("."):
-            found = getattr(found, part, None)
-        return name if found is self else (Jitted, (self._f,))
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         caller = _PLAIN if top() is BOTTOM else Caller(top())
         if caller.needs_each_op:
             return self._f(*args, **kwargs)
@@ -80,17 +75,34 @@ class Jitted:
         key = form, now.kernels, now.device, now.precision
         with self._lock:
             for entry in reversed(self._entries):
-                if entry.key == key and entry.serves(caller):
+                if entry.key == key and entry.serves(leaves, caller):
                     if entry is not self._entries[-1]:
                         self._entries.remove(entry)
                         self._entries.append(entry)
                     return entry
-            entry = Entry(self._name, self._f, key, leaves, caller)
+            entry = self._trace(key, leaves, caller)
             self._traces += 1
             if self._traces == TRACES_BEFORE_WARNING:
-                reasons = "; ".join(self._entries[-1].what_changed(key, caller))
+                reasons = "; ".join(self._entries[-1].what_changed(key, leaves, caller))
                 message = f"{self._name} has been traced {self._traces} times. This time, {reasons}"
                 warnings.warn(message, RetraceWarning, stacklevel=3)
             kept = [each for each in self._entries if each.reusable]
             self._entries = [*kept[1 - MOST_TRACES_KEPT :], entry]
             return entry
+
+    def _trace(self, key: tuple[Any, ...], leaves: list[Any], caller: Caller) -> Entry:
+        """Numbers are traced, but for those whose values Python needs, which become static."""
+        trace = functools.partial(Entry, self._name, self._f, key, leaves, caller)
+        numbers = [i for i, x in enumerate(leaves) if type(x) is Tensor and x._device is None]
+        known = next((e.static for e in reversed(self._entries) if e.key == key), {})
+        try:
+            return trace(known)
+        except _WANT_OF_A_VALUE:
+            if len(known) == len(numbers):
+                raise
+        entry = trace(numbers)
+        for i in numbers if 1 < len(numbers) <= MAX_NUMBERS_TRIED else ():
+            if i not in known and (fewer := entry.static.keys() - {i}) != known.keys():
+                with contextlib.suppress(*_WANT_OF_A_VALUE):
+                    entry = trace(fewer)
+        return entry

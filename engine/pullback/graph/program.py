@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+import itertools
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from pullback.core import settings
@@ -10,7 +11,9 @@ from pullback.core.eager import Plan
 from pullback.core.interpreter import BOTTOM, on_top
 from pullback.core.op import Op
 from pullback.core.tensor import Tensor, new_id
+from pullback.devices.base import is_repeated
 from pullback.graph import memory
+from pullback.graph.atomic import with_writes_last
 from pullback.graph.body import Body, Node, Value
 from pullback.graph.frame import Frame, replays_on
 from pullback.graph.fusion import fused
@@ -33,6 +36,14 @@ def _host_work_first(body: Body) -> Body:
     return Body(body.inputs, body.constants, first + rest, body.outputs)
 
 
+def _own_copy(array: Any, value: Value) -> Any:
+    """Of a constant, which a write through DLPack must not change for later calls."""
+    assert value.device is not None
+    if is_repeated(array):  # it is exported as a copy
+        return array
+    return value.device.copy_of(array)
+
+
 class Program:
     """Takes a simplified body, the inputs that outputs replace, and those that are variables."""
 
@@ -42,16 +53,22 @@ class Program:
         successors: Mapping[int, int] | None = None,
         variables: Collection[int] = (),
     ) -> None:
+        replaced = {body.outputs[out]: body.inputs[i] for out, i in (successors or {}).items()}
         self.body = _host_work_first(with_updates_merged(fused(body)))
+        if replaced:
+            self.body, replaced = with_writes_last(self.body, replaced)
         self._kernels = settings.current().kernels
         self.plans = [self._plan(node) for node in self.body.nodes]
-        replaced = {body.outputs[out]: body.inputs[i] for out, i in (successors or {}).items()}
         recordable = sum(
             bool(replays_on(*pair)) for pair in zip(self.body.nodes, self.plans, strict=True)
         )
         settled = {body.inputs[i] for i in variables}
         stages = recordable >= LEAST_KERNELS_TO_STAGE
         self.placement = memory.place(self.body, self.plans, replaced, settled, stages)
+        roots = (self.placement.roots[value] for value in self.body.outputs)
+        self._constant = [
+            i for i, root in enumerate(roots) if root.device and root in self.body.constants
+        ]
         # Each call in progress has a frame to itself.
         self._idle: list[Frame] = []
 
@@ -60,7 +77,12 @@ class Program:
         which = node.settings.get("kernels", self._kernels)
         return compiled_plan(node.op, [value.tensor() for value in node.inputs], node.params, which)
 
-    def run(self, arrays: Sequence[Any], given_up: Collection[Value] = ()) -> list[Any]:
+    def run(
+        self,
+        arrays: Sequence[Any],
+        given_up: Collection[Value] = (),
+        before_writing: Callable[[], object] = lambda: None,
+    ) -> list[Any]:
         """The outputs' arrays. It may write over the inputs that are `given_up`."""
         if settings.current().observers:
             return self._run_observed(arrays)
@@ -69,12 +91,16 @@ class Program:
         except IndexError:
             frame = Frame(self.body, self.plans, self.placement)
         try:
-            return frame.run(arrays, given_up)
+            return frame.run(arrays, given_up, before_writing)
         finally:
             self._idle.append(frame)
 
     def tensors(self, arrays: Sequence[Any]) -> list[Tensor]:
         """For the arrays of the first outputs."""
+        if self._constant:
+            arrays = list(arrays)
+            for i in itertools.takewhile(len(arrays).__gt__, self._constant):
+                arrays[i] = _own_copy(arrays[i], self.body.outputs[i])
         pairs = zip(arrays, self.body.outputs, strict=False)
         return [Tensor(array, value.spec, value.device, new_id()) for array, value in pairs]
 

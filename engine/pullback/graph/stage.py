@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import gc
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from pullback.autodiff.levels import Wrapped
 from pullback.core import convert, dtypes
+from pullback.core.callers import users_line
 from pullback.core.interpreter import Rule, Tracer, on_top, top
 from pullback.core.live import Number, Setting
 from pullback.core.op import Op
@@ -111,6 +115,12 @@ class Stage(Trace):
         self.nested = nested
         self.effects = Effects()
         self.current: dict[Variable, Tensor] = {}
+        # The objects that held a value from outside and were written into, with that value.
+        self._overwritten: list[tuple[weakref.ref[Tensor], Tensor, str]] = []
+
+    def note_write(self, tensor: Tensor) -> None:
+        if not (self.owns(tensor) or isinstance(tensor._data, Wrapped)):
+            self._overwritten.append((weakref.ref(tensor), tensor._alias(), users_line()))
 
     def read(self, variable: Variable) -> Tensor:
         first_reads = self.effects.first_reads
@@ -171,9 +181,26 @@ class Stage(Trace):
     ) -> tuple[list[Value], list[Value]]:
         """Traces `f` on these inputs, and gives the values of its arguments and of its results."""
         arguments = [x._data for x in args]
-        with self, faults.possible():
-            results = f(*args)
-        return arguments, [*map(self.value_of, results)]
+        try:
+            with self, faults.possible():
+                results = [*map(self.value_of, f(*args))]
+        finally:
+            lines = self._undo_writes_to_the_outside()
+        if lines:
+            raise lost_write(f"a tensor from outside is written into, at {lines[0]}")
+        return arguments, results
+
+    def _undo_writes_to_the_outside(self) -> list[str]:
+        """An object that outlives the function is the caller's. Any other was a copy of its own."""
+        if any(reference() is not None for reference, _, _ in self._overwritten):
+            gc.collect()
+        lines = []
+        for reference, old, line in reversed(self._overwritten):
+            if (tensor := reference()) is not None:
+                tensor._data, tensor._id = old._data, old._id
+                lines.append(line)
+        self._overwritten.clear()
+        return lines[::-1]
 
     def staged(
         self, arguments: list[Value], nodes: list[Node], results: list[Value], effects: Effects
@@ -196,6 +223,13 @@ class Stage(Trace):
             list(effects.assignments.values()),
             self.made_variables,
         )
+
+
+def lost_write(what: str) -> TypeError:
+    return TypeError(
+        f"in a traced function, {what}\nThat would happen once, and not on every call. Keep state "
+        "in a pb.Variable or an nn.Buffer, or return the new value"
+    )
 
 
 def _as_number(value: Any) -> Tensor:

@@ -75,8 +75,9 @@ def encode(value: Any, arrays: dict[str, Array], path: tuple[str | int, ...] = (
     elif isinstance(value, list | tuple):
         items = [encode(item, arrays, (*path, i)) for i, item in enumerate(value)]
         return items if isinstance(value, list) else {"tuple": items}
+    kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
     raise TypeError(
-        f"save: {_place(path)} is of type {type(value).__name__}. What can be saved is tensors, "
+        f"save: {_place(path)} is of type {kind}. What can be saved is tensors, "
         "variables, NumPy arrays, numbers, strings, bytes and None; lists, tuples and dicts of "
         "them; and any object whose state() gives those"
     )

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 import pullback as pb
-from pullback.core import settings, tree
-from pullback.core.tensor import Operand
-from pullback.core.weak import WeakFloat
+from pullback.core import settings, tree, unread
+from pullback.core.tensor import Operand, Tensor
+from pullback.core.weak import NUMBERS, WeakFloat, among_numbers
 from pullback.numpy_api import (  # noqa: F401 (they fill the table)
     algebra,
     arrange,
@@ -23,6 +23,12 @@ from pullback.numpy_api.fallback import by_numpy, for_numpy
 from pullback.numpy_api.table import FUNCTIONS, HOLD_A_TENSOR, Function, Lacking
 from pullback.numpy_api.ufuncs import call_with_options, ufunc_method, ufunc_name
 
+_GIVE_VIEWS = frozenset(
+    {np.reshape, np.ravel, np.transpose, np.swapaxes, np.moveaxis, np.squeeze, np.expand_dims}
+    | {np.flip, np.fliplr, np.flipud, np.rot90, np.real, np.imag}
+    | {np.split, np.array_split, np.hsplit, np.vsplit, np.unstack}
+)
+
 
 def array_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping[str, Any]) -> Any:
     ours = ufunc_method(ufunc, method)
@@ -30,7 +36,7 @@ def array_ufunc(ufunc: Any, method: str, inputs: Sequence[Any], options: Mapping
         if WeakFloat not in map(type, inputs):
             return ours(*inputs)
         if method == "__call__" and all(map(_is_number, inputs)):
-            return _among_numbers(ours, inputs)
+            return among_numbers(ours, *inputs, by_numpy=True)
     if method != "__call__":
         return _call(f"{ufunc_name(ufunc)}.{method}", ours, getattr(ufunc, method), inputs, options)
     ours = ours and functools.partial(call_with_options, ours, options.get("out"))
@@ -42,6 +48,12 @@ def array_function(
 ) -> Any:
     """`like` is the tensor that NumPy dispatched on, which need not be among the arguments."""
     name = f"{function.__module__.replace('numpy', 'np')}.{function.__name__}"
+    if function in _GIVE_VIEWS:
+        result = _call(name, FUNCTIONS.get(function), function, args, options)
+        for part in tree.leaves(result):
+            if type(part) is Tensor and all(part is not arg for arg in args):
+                part._detached = unread.SLICE
+        return result
     if like is None or function not in creation.TAKE_LIKE:
         return _call(name, FUNCTIONS.get(function), function, args, options)
     with settings.device(like._device or settings.current().device):
@@ -97,15 +109,7 @@ def _stored(name: str, result: Any, out: Any) -> Any:
 
 
 def _is_number(x: Any) -> bool:
-    return isinstance(x, int | float | np.integer | np.floating | WeakFloat)
-
-
-def _among_numbers(ours: Function, numbers: Sequence[Any]) -> Any:
-    result = ours(*(x._exact if type(x) is WeakFloat else x for x in numbers))
-    return tree.map_leaves(
-        lambda y: WeakFloat(y) if y.dtype == pb.float64 else y.to_device(settings.current().device),
-        result,
-    )
+    return isinstance(x, NUMBERS)
 
 
 def _widened(args: Sequence[Any]) -> Sequence[Any]:
@@ -114,5 +118,5 @@ def _widened(args: Sequence[Any]) -> Sequence[Any]:
         return args
     others = [x for x in args if hasattr(x, "dtype") and not _is_number(x)]
     if others and all(isinstance(x, np.ndarray) and x.dtype.kind in "biu" for x in others):
-        return [pb.asarray(x, pb.float64) if type(x) is WeakFloat else x for x in args]
+        return [pb.asarray(x, x._exact.dtype) if type(x) is WeakFloat else x for x in args]
     return args

@@ -47,7 +47,7 @@ reciprocal = unary(
 
 def positive(x: Any, /) -> Tensor:
     """The same value in a new tensor object, as `+x` gives. Gradients pass through."""
-    return convert.tensor("positive", x)._alias()
+    return convert.tensor("positive", x)._copy()
 
 
 def _share(mine: Tensor, other: Tensor, loses: Tensor) -> Tensor:
@@ -184,4 +184,4 @@ def astype(x: Any, dtype: Any, /, *, copy: bool = True, device: Any = None) -> T
         tensor = tensor.to_device(device)
     if dtype is not tensor._spec.dtype and (dtype := dtypes.as_dtype(dtype)) is not tensor.dtype:
         return top().apply(astype_op, (tensor,), {"dtype": dtype})
-    return tensor._alias() if copy else tensor
+    return tensor._copy() if copy else tensor

@@ -28,7 +28,8 @@ def asarray(
     Arrays keep their dtype; Python floats become float32 and ints int64. An array is copied,
     unless `copy` is False: then changing it later changes the tensor, at the caller's risk.
     """
-    return convert.asarray(obj, dtype, device, copy)._alias()
+    tensor = convert.asarray(obj, dtype, device, copy)
+    return tensor._copy() if copy else tensor._alias()
 
 
 def _full(*, shape: Shape, dtype: Dtype, value: bytes, device: Device) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pullback.core import convert
+from pullback.core import convert, sharing
 from pullback.core.interpreter import top
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
@@ -47,7 +47,9 @@ def dlpack(
 ) -> Any:
     """A capsule over the memory of x, or over a copy. The consumer's stream waits for ours."""
     data = top().concrete(x._tensor(), "DLPack export")._data
-    return x.device.dlpack(data, DlpackRequest(stream, max_version, dl_device, copy))
+    return x.device.dlpack(
+        sharing.shared(data), DlpackRequest(stream, max_version, dl_device, copy)
+    )
 
 
 def pickled(x: Operand) -> tuple[Any, ...]:
@@ -59,4 +61,4 @@ def pickled(x: Operand) -> tuple[Any, ...]:
 
 def copied(x: Operand, memo: Any = None) -> Operand:
     """A variable's copy is a new variable. Gradients pass through a tensor's."""
-    return type(x)(x, name=x.name) if isinstance(x, Variable) else identity_op(x)
+    return type(x)(x, name=x.name) if isinstance(x, Variable) else identity_op(x)._copy()

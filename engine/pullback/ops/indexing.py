@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from pullback.core import convert, dtypes
+from pullback.core import convert, dtypes, unread
 from pullback.core.dtypes import KINDS
 from pullback.core.interpreter import SharedParams, top
 from pullback.core.spec import Shape, Spec, broadcast
@@ -37,7 +37,14 @@ class _Index(NamedTuple):
 def getitem(x: Operand, key: Any) -> Tensor:
     tensor = x if type(x) is Tensor else x._tensor()
     if type(key) is int:
-        return top().apply(slice_op, (tensor,), _row(tensor._spec, key))
+        part: Tensor = top().apply(slice_op, (tensor,), _row(tensor._spec, key))
+    else:
+        part = _indexed(tensor, key)
+    part._detached = unread.SLICE
+    return part
+
+
+def _indexed(tensor: Tensor, key: Any) -> Tensor:
     index = _parse(tensor._spec, _entries(tensor, key))
     part = _slice(tensor, index.key)
     if not index.indices:

@@ -4,11 +4,11 @@ import functools
 import importlib
 import inspect
 import sys
-import warnings
 from collections.abc import Callable
 from typing import Any
 
 from pullback import hints
+from pullback.core import unread
 from pullback.core.dtypes import KINDS
 from pullback.core.tensor import Operand, Tensor
 from pullback.errors import AxisError, DtypeError, ShapeError
@@ -55,12 +55,14 @@ def _reflected(function: Binary) -> Binary:
 
 def _in_place(function: Binary) -> Callable[[Operand, Any], Operand]:
     def method(self: Operand, other: Any) -> Operand:
+        detached = unread.detached_for(self)
         result, name = function(self, other), f"in-place {function.__name__}"
         if result.shape != self.shape:
             raise ShapeError(f"{name}: the shape {self.shape} cannot become {result.shape}")
         if KINDS[result.dtype].replace("u", "i") != KINDS[self.dtype].replace("u", "i"):
             raise DtypeError(f"{name}: a {self.dtype} tensor cannot hold a {result.dtype} result")
         self._become(result.astype(self.dtype))
+        unread.written(self, detached)
         return self
 
     return method
@@ -90,32 +92,28 @@ def _transpose(self: Operand, *axes: Any) -> Tensor:
 
 def _reshape(self: Operand, *sizes: Any) -> Tensor:
     """The same elements in these `sizes`: `t.reshape(2, -1)` or `t.reshape((2, -1))`."""
-    return shape.reshape(self, _sizes(sizes))
-
-
-def _references(self: Any, key: Any, value: Any) -> None:
-    value.append(sys.getrefcount(self))
-
-
-def _references_to_a_temporary() -> int | None:
-    """As `__setitem__` counts them. None if this Python counts no more for a named object."""
-    probe, counts = type("Probe", (), {"__setitem__": _references}), list[int]()
-    named = probe()
-    probe()[0], named[0] = counts, counts
-    return counts[0] if counts[0] < counts[1] else None
-
-
-_TEMPORARY = _references_to_a_temporary()
+    result = shape.reshape(self, _sizes(sizes))
+    result._detached = unread.SLICE
+    return result
 
 
 def _setitem(self: Operand, key: Any, value: Any) -> None:
-    if sys.getrefcount(self) == _TEMPORARY:
-        warnings.warn(
-            "this assignment changes nothing, since a slice is a value and not a view. "
-            "Write x[i, j] = v in place of x[i][j] = v",
-            stacklevel=2,
-        )
+    detached = unread.detached_for(self)
     indexing.setitem(self, key, value)
+    unread.written(self, detached)
+
+
+def _view(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """For a method that in NumPy gives a view."""
+
+    @functools.wraps(function)
+    def method(self: Operand, *args: Any, **options: Any) -> Tensor:
+        result = function(self, *args, **options)
+        if result is not self:
+            result._detached = unread.SLICE
+        return result
+
+    return method
 
 
 def _flattened(self: Operand) -> Tensor:
@@ -195,9 +193,9 @@ METHODS: dict[str, Any] = {
     "astype": arithmetic.astype,
     "to_device": creation.to_device,
     "reshape": _reshape,
-    "transpose": _transpose,
-    "T": property(_transpose),
-    "mT": property(shape.matrix_transpose),
+    "transpose": _view(_transpose),
+    "T": property(_view(_transpose)),
+    "mT": property(_view(shape.matrix_transpose)),
     "sum": reduce.sum,
     "mean": reduce.mean,
     "max": reduce.max,
@@ -211,10 +209,10 @@ METHODS: dict[str, Any] = {
     "var": _spread(statistics.var),
     "cumsum": _running(cumulative.cumulative_sum),
     "cumprod": _running(cumulative.cumulative_prod),
-    "ravel": _flattened,
+    "ravel": _view(_flattened),
     "flatten": _flatten,
-    "squeeze": shape.squeeze,
-    "swapaxes": shape.swapaxes,
+    "squeeze": _view(shape.squeeze),
+    "swapaxes": _view(shape.swapaxes),
     "copy": arithmetic.positive,
     "clip": rounding.clip,
     "round": rounding.round,
@@ -222,8 +220,8 @@ METHODS: dict[str, Any] = {
     "take": _take,
     "argsort": _argsort,
     "nonzero": sets.nonzero,
-    "real": property(arithmetic.real),
-    "imag": property(arithmetic.imag),
+    "real": property(_view(arithmetic.real)),
+    "imag": property(_view(arithmetic.imag)),
     "conj": arithmetic.conj,
     "__array_namespace__": _namespace,
     "__dlpack__": exchange.dlpack,

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from pullback.autodiff.checkpoint import _Replay
 from pullback.autodiff.vmap import Batch
 from pullback.core import convert, dtypes
 from pullback.core.interpreter import BOTTOM, Interpreter, on_top, top
@@ -116,11 +115,6 @@ def _batches(interpreter: Interpreter | None) -> Iterator[Batch]:
     while interpreter is not None:
         if isinstance(interpreter, Batch):
             yield interpreter
-        elif isinstance(interpreter, _Replay):
-            # A `vmap` of the backward pass alone, as in `jacobian`, must not change the draws.
-            original = {batch.level for batch in _batches(interpreter.first.below)}
-            yield from (each for each in _batches(interpreter.below) if each.level in original)
-            return
         interpreter = getattr(interpreter, "below", None)
 
 

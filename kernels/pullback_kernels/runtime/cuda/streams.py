@@ -32,12 +32,17 @@ _NOTHING_TO_DO = contextlib.nullcontext()
 _returned: dict[int, collections.deque[tuple[Array, Stream]]] = collections.defaultdict(
     collections.deque
 )
+# The users' arrays that no tensor holds any more, each with an event once it has been given one.
+_dropped: dict[int, collections.deque[tuple[Array, Any]]] = collections.defaultdict(
+    collections.deque
+)
 
 
 def ordered(card: int) -> contextlib.AbstractContextManager[None]:
     """Within the block, work goes to `card`, after all that Pullback or this stream has queued."""
     cuda = gpu.load().cuda
-    if cuda.runtime.getDevice() != card or cuda.get_current_stream(card).ptr or _returned[card]:
+    elsewhere = cuda.runtime.getDevice() != card or cuda.get_current_stream(card).ptr
+    if elsewhere or _returned[card] or _dropped[card]:
         return _Ordered(card)
     return _NOTHING_TO_DO
 
@@ -56,6 +61,7 @@ class _Ordered(Block):
             while True:
                 _array, borrower = _returned[self._card].popleft()
                 _follow(default, borrower)
+        _release_finished(_dropped[self._card])
         if users.ptr:
             _follow(default, users)
             self._undo.callback(_follow, users, default)
@@ -95,6 +101,35 @@ def lent(array: Array, handle: int | None) -> Array:
     view = array.view()
     weakref.finalize(view, _returned[card].append, (array, stream)).atexit = False
     return view
+
+
+def borrowed(array: Array) -> Array:
+    """The same memory, which its pool does not get back until the work queued on it has run.
+
+    The pool would hand it out again at once on the stream that it came from, which is unknown.
+    """
+    cupy, card, loan = gpu.load(), array.data.device_id, _Loan()
+    if not array.size:
+        return array
+    weakref.finalize(loan, _dropped[card].append, (array, None)).atexit = False
+    whole = array.data.mem
+    memory = cupy.cuda.UnownedMemory(whole.ptr, whole.size, loan, card)
+    start = cupy.cuda.MemoryPointer(memory, array.data.ptr - whole.ptr)
+    return cupy.ndarray(array.shape, array.dtype, start, array.strides)
+
+
+class _Loan:
+    """Lives as long as any view of a borrowed array."""
+
+
+def _release_finished(dropped: collections.deque[tuple[Array, Any]]) -> None:
+    cuda = gpu.load().cuda
+    with contextlib.suppress(IndexError):  # another thread took the last
+        for _ in range(len(dropped)):
+            array, event = dropped.popleft()
+            event = event or cuda.Stream.null.record(cuda.Event(disable_timing=True))
+            if not event.done:
+                dropped.append((array, event))
 
 
 @contextlib.contextmanager

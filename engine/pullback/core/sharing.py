@@ -1,0 +1,35 @@
+"""Which memory another library can write to.
+
+Tensors never change, so a copy of one may be the same memory, unless that memory came from
+another library or went to one.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from pullback.devices.base import Array, Device
+
+_roots: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
+
+
+def _root(array: Array) -> Array:
+    while type(base := getattr(array, "base", None)) is type(array):
+        array = base
+    return array
+
+
+def shared(array: Array) -> Array:
+    """Notes that this array, and every view of the same one, is open to outside writes."""
+    root = _root(array)
+    _roots[id(root)] = root
+    return array
+
+
+def private(array: Array, device: Device) -> Array:
+    """The array, or a copy if it is shared. A tracer is never shared."""
+    if not _roots or id(_root(array)) not in _roots:
+        return array
+    return device.copy_of(array)

@@ -1,0 +1,57 @@
+"""Reports a write into a slice that nothing then reads.
+
+In NumPy it would have changed the array that the slice came from. Here a slice is a value, so the
+write is lost. Only the end of the tensor's life can show that, and watching every read would slow
+every op. So between such a write and the next read, the object has a class of its own.
+"""
+
+import warnings
+from typing import Any
+
+from pullback.core.callers import users_frame
+from pullback.core.tensor import Tensor
+
+SLICE = (
+    "a slice is a value and not a view. Write x[i, j] = v in place of x[i][j] = v, and assign a "
+    "changed slice back, as in x[i] = row"
+)
+ARGUMENT = "an argument of a compiled function is a value. Return it, or make it a Variable"
+
+_DATA: Any = vars(Tensor)["_data"]
+
+
+def detached_for(x: Any) -> str | None:
+    """Why writes into x do not reach where it came from, until one of them is read."""
+    return getattr(x, "_detached", None)
+
+
+def written(x: Any, reason: str | None) -> None:
+    """After a write into x. `reason` is what `detached_for` gave before it."""
+    if reason and type(x) is Tensor:
+        frame = users_frame()
+        x._detached, x.__class__ = reason, _Unread
+        x._written_at = (frame.f_code.co_filename, frame.f_lineno) if frame else ("unknown", 0)
+
+
+class _Unread(Tensor):
+    __slots__ = ()
+
+    def _tensor(self) -> Tensor:
+        self._detached, self.__class__ = None, Tensor  # type: ignore[assignment]
+        return self
+
+    @property
+    def _data(self) -> Any:
+        return self._tensor()._data
+
+    @_data.setter
+    def _data(self, data: Any) -> None:
+        _DATA.__set__(self, data)
+
+    def __del__(self) -> None:
+        message = f"this write changes nothing, since {self._detached}"
+        warnings.warn_explicit(message, UserWarning, *self._written_at, registry=_reported)
+
+
+_Unread.__name__ = _Unread.__qualname__ = "Tensor"  # in errors
+_reported: dict[Any, Any] = {}

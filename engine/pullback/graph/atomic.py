@@ -1,0 +1,56 @@
+"""Keeps a compiled step from writing over a variable while something may still raise an error."""
+
+from collections.abc import Collection, Mapping
+
+from pullback.graph.body import Body, Node, Value
+
+# The built-in ops that raise on bad values, beside those that run even if they are unused.
+_RAISING = frozenset(
+    {"gather", "scatter", "scatter_add", "scatter_max", "solve", "inv", "cholesky"}
+    | {"eig", "eigh", "eigvalsh", "svd", "svdvals", "pinv", "cofactors", "cofactors_slope"}
+)
+
+
+def with_writes_last(
+    body: Body, successors: Mapping[Value, Value]
+) -> tuple[Body, dict[Value, Value]]:
+    """`successors` gives the old value of a variable for each new one.
+
+    Writes whose results nothing reads wait for the last node that may raise. Also gives the
+    successors that come no earlier than that node, and so may take the old value's memory.
+    """
+    last = _last_to_raise(body.nodes)
+    read = {value for node in body.nodes for value in node.inputs}
+
+    def waits(node: Node) -> bool:
+        writes = not successors.keys().isdisjoint(node.outputs)
+        return writes and read.isdisjoint(node.outputs) and not _may_raise(node)
+
+    early, raising, late = body.nodes[: max(last, 0)], body.nodes[last:][:1], body.nodes[last + 1 :]
+    if last < 0:
+        return body, dict(successors)
+    first = [node for node in early if not waits(node)]
+    then = [*raising, *filter(waits, early), *late]
+    # The built-in ops check before they write.
+    safe = {value for node in then for value in node.outputs}
+    kept = {new: old for new, old in successors.items() if new in safe}
+    return Body(body.inputs, body.constants, first + then, body.outputs), kept
+
+
+def _last_to_raise(nodes: Collection[Node]) -> int:
+    """A node cannot raise if one like it has passed with the same indices."""
+    last, passed = -1, set()
+    for number, node in enumerate(nodes):
+        if _may_raise(node):
+            indexes = node.op.name.startswith(("gather", "scatter")) and node.op.name in _RAISING
+            checked = (v.spec if v.spec.inexact and indexes else v for v in node.inputs)
+            if (check := (node.op, *checked, *node.params.items())) not in passed or not indexes:
+                last = number
+            passed.add(check)
+    return last
+
+
+def _may_raise(node: Node) -> bool:
+    op = node.op
+    is_users = not getattr(op, "_trusted", False)
+    return is_users or node.runs_even_if_unused() or op.name in _RAISING or hasattr(op, "bodies")

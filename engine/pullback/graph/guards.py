@@ -1,0 +1,328 @@
+"""Notices when the Python state that a trace was made from has changed.
+
+Before a function is traced, its code is followed: to the globals and closed-over names that it
+reads, to the attributes that it names on those and on its arguments, and on into their methods.
+What each such place holds is noted, and compared on every call. Places that the function itself
+changes are left out, since its side effects happen only once.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import inspect
+import itertools
+import operator
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from pullback.core.tensor import Tensor
+from pullback.core.variable import Variable
+from pullback.core.wrappers import Wrapper
+
+# Of a longer list or dict, only the length is watched.
+MAX_ITEMS = 4096
+
+_OURS = frozenset({"pullback", "pullback_kernels"})
+_NOT_FOLLOWED = sys.stdlib_module_names | _OURS | {
+    *("numpy", "scipy", "numba", "cupy", "ml_dtypes", "torch", "jax", "matplotlib", "pandas"),
+    *("tqdm", "pytest", "_pytest"),
+}  # fmt: skip
+_NAMESPACES = "SimpleNamespace", "Namespace"
+_PLAIN = bool, int, float, complex, str, bytes, type(None), np.generic
+# Code that has one of these may read any attribute.
+_REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple"})
+_ABSENT = object()
+
+
+class Place(NamedTuple):
+    """`read(owner, key)` gave `value`. `path` is how the user's code reaches it."""
+
+    read: Callable[[Any, Any], Any]
+    owner: Any
+    key: Any
+    value: Any
+    path: str
+
+    def now(self) -> Any:
+        try:
+            return self.read(self.owner, self.key)
+        except (LookupError, AttributeError, ValueError):  # the last is an empty cell's
+            return _ABSENT
+
+    def restore(self) -> None:
+        write = setattr if self.read is getattr else operator.setitem
+        write(self.owner, self.key, self.value)
+
+    def holds(self) -> bool:
+        now = self.now()
+        if now is self.value:
+            return True
+        return isinstance(now, _PLAIN) and exactly(now) == exactly(self.value)
+
+
+def exactly(value: Any) -> tuple[type, Any]:
+    """Tells 100 from 100.0 and 0.0 from -0.0, and takes NaN for itself."""
+    return type(value), repr(value) if isinstance(value, float | complex | np.inexact) else value
+
+
+def _length(owner: Any, _: None) -> int:
+    return len(owner)
+
+
+def _is_unchanged(array: Any, copy: Any) -> bool:
+    same_layout = array.shape == copy.shape and array.dtype == copy.dtype
+    return bool(same_layout and array.tobytes() == copy.tobytes())
+
+
+class Guards:
+    """Make it before tracing, and call `settle` afterwards."""
+
+    def __init__(self, f: Callable[..., Any], arguments: Iterable[tuple[str, Any]]) -> None:
+        self._places = _Search(f, arguments).places
+
+    def settle(self) -> list[Place]:
+        """Gives the places that the function changed."""
+        own = [place for place in self._places if not place.holds()]
+        resized = {id(p.owner) for p in own if p.read is _length and type(p.owner) is not dict}
+        self._watch([p for p in self._places if p.holds() and id(p.owner) not in resized])
+        return own
+
+    def _watch(self, places: list[Place]) -> None:
+        self._places = places
+        self._columns = [[place[i] for place in places] for i in range(4)]
+
+    def hold(self) -> bool:
+        if not self._places:
+            return True
+        reads, owners, keys, values = self._columns
+        try:  # every call comes through here, so this loop is in C
+            if all(map(operator.is_, map(operator.call, reads, owners, keys), values)):
+                return True
+        except (LookupError, AttributeError, ValueError):
+            return False
+        return all(place.holds() for place in self._places)
+
+    def changes(self) -> list[str]:
+        return [*dict.fromkeys(f"{p.path} changed" for p in self._places if not p.holds())]
+
+
+class _Search:
+    def __init__(self, f: Callable[..., Any], arguments: Iterable[tuple[str, Any]]) -> None:
+        self.places: list[Place] = []
+        self._names: set[str] = set()
+        self._seen: dict[int, Any] = {}
+        # Each object whose attributes count, its path, and the names that were looked up on it.
+        self._objects: list[tuple[Any, str, set[str]]] = []
+        self._waiting: deque[tuple[Any, str, bool]] = deque()
+        self._waiting.append((f, getattr(f, "__name__", type(f).__name__), True))
+        self._waiting.extend((value, path, True) for path, value in arguments)
+        while self._waiting:
+            while self._waiting:
+                self._visit(*self._waiting.popleft())
+            for each in self._objects:  # more code may have brought more names
+                self._look_up_attributes(*each)
+
+    def _note(self, read: Callable[[Any, Any], Any], owner: Any, key: Any, path: str) -> Any:
+        value = Place(read, owner, key, None, path).now()
+        if value is not _ABSENT:
+            self.places.append(Place(read, owner, key, value, path))
+        return value
+
+    def _visit(self, value: Any, path: str, is_state: bool) -> None:
+        """`is_state` holds for arguments and attributes, and not for what is only closed over."""
+        if isinstance(value, (*_PLAIN, Variable)) or value is _ABSENT or id(value) in self._seen:
+            return
+        if isinstance(value, np.ndarray):
+            # A closed-over array may be a whole data set, too large to compare on every call.
+            if is_state and value.dtype != object:
+                self._seen[id(value)] = value
+                self._note(_is_unchanged, value, value.copy(), path)
+            return
+        self._seen[id(value)] = value
+        if type(value) is Tensor:
+            self._note(getattr, value, "_id", path)
+        elif isinstance(value, types.FunctionType):
+            self._visit_function(value, path)
+        elif isinstance(value, types.MethodType):
+            self._follow(
+                (value.__self__, path.rpartition(".")[0] or "self"), (value.__func__, path)
+            )
+        elif isinstance(value, functools.partial):
+            given = value.func, *value.args, *value.keywords.values()
+            self._follow(*((part, path) for part in given))
+        elif isinstance(value, Wrapper | staticmethod | classmethod):
+            self._follow((value.__wrapped__, path))
+        elif isinstance(value, property):
+            self._follow((value.fget, path))
+        else:
+            if isinstance(value, list | tuple | dict | deque | set):
+                self._visit_items(value, path, is_state)
+            if _has_users_attributes(value):
+                self._objects.append((value, path, set()))
+
+    def _follow(self, *found: tuple[Any, str]) -> None:
+        self._waiting.extend((value, path, True) for value, path in found)
+
+    def _visit_function(self, f: types.FunctionType, path: str) -> None:
+        if _package(f.__globals__.get("__name__")) in _NOT_FOLLOWED:
+            self._follow((getattr(f, "__wrapped__", None), path))
+            return
+        global_names, attributes = _names_read(f.__code__)
+        self._names |= attributes | (global_names & _REFLECTION)
+        cells = zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
+        outside = [(getattr, cell, "cell_contents", name) for name, cell in cells]
+        outside += [(operator.getitem, f.__globals__, name, name) for name in sorted(global_names)]
+        for read, owner, key, name in outside:
+            value = Place(read, owner, key, None, name).now()
+            if not (isinstance(value, types.ModuleType) or (id(owner), key) in self._seen):
+                self._seen[id(owner), key] = self._note(read, owner, key, name)  # type: ignore[index]
+            self._waiting.append((value, name, False))
+        defaults = *(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()
+        self._waiting.extend((value, path, False) for value in defaults)
+
+    def _visit_items(self, items: Any, path: str, is_state: bool) -> None:
+        if not isinstance(items, tuple):
+            self._note(_length, items, None, f"len({path})")
+        if isinstance(items, set) or len(items) > MAX_ITEMS:
+            return
+        for key in [*items] if isinstance(items, dict) else range(len(items)):
+            inner = f"{path}[{key!r}]"
+            if not isinstance(items, tuple):
+                # Not `items[key]` for a dict, which may make a key that has been deleted.
+                self._note(
+                    dict.get if isinstance(items, dict) else operator.getitem, items, key, inner
+                )
+            self._waiting.append((items[key], inner, is_state))
+
+    def _look_up_attributes(self, owner: Any, path: str, done: set[str]) -> None:
+        kind, own = type(owner), getattr(owner, "__dict__", {})
+        is_namespace = isinstance(owner, type | types.ModuleType)
+        names = set(self._names)
+        if not is_namespace:
+            names |= _called_implicitly(kind)
+            if _is_module(kind):  # its variables are found by a search, under no name
+                names.update(name for name, value in own.items() if _holds_parts(value))
+            if reflects := not self._names.isdisjoint(_REFLECTION):
+                names.update(own, _slots(kind), _class_attributes(kind))
+            if (reflects or _is_module(kind)) and own and "" not in done:
+                done.add("")
+                self._note(_length, own, None, f"the set of attributes of {path}")
+        scopes = owner.__mro__ if isinstance(owner, type) else () if is_namespace else kind.__mro__
+        present = set(own).union(*map(vars, scopes))
+        for name in sorted((names & present) - done - {"__dict__", "__class__"}):
+            done.add(name)
+            inner = f"{path}.{name}"
+            members = [vars(scope)[name] for scope in scopes if name in vars(scope)]
+            described = members and hasattr(type(members[0]), "__get__")
+            if described and not isinstance(members[0], types.MemberDescriptorType):
+                # Those of the base classes too, for `super()`. A `Setting` has its own guard.
+                self._follow(*((member, inner) for member in members))
+                if name not in own or inspect.isdatadescriptor(members[0]) or is_namespace:
+                    continue
+            value = self._note(getattr, owner, name, inner)
+            self._waiting.append((value, inner, not is_namespace))
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_read(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals and the attributes, in the functions inside it too."""
+    global_names, attributes = set[str](), set[str]()
+    for instruction in dis.get_instructions(code):
+        if instruction.opname == "LOAD_GLOBAL":
+            global_names.add(instruction.argval)
+        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
+            attributes.add(instruction.argval)
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            more_globals, more_attributes = _names_read(inner)
+            global_names |= more_globals
+            attributes |= more_attributes
+    return frozenset(global_names), frozenset(attributes)
+
+
+def _package(module: object) -> str:
+    return str(module).partition(".")[0]
+
+
+def _has_users_attributes(value: Any) -> bool:
+    if isinstance(value, types.ModuleType):
+        return _package(value.__name__) not in _NOT_FOLLOWED
+    kind = value if isinstance(value, type) else type(value)
+    if _package(kind.__module__) not in _NOT_FOLLOWED or kind.__name__ in _NAMESPACES:
+        return True
+    # `dataclasses.make_dataclass` may say that it is from the standard library.
+    configurable = "trainable_variables", "apply_gradients", "__dataclass_fields__"
+    is_ours = _package(kind.__module__) in _OURS
+    return kind is not value and any(hasattr(kind, name) for name in configurable[: 3 - is_ours])
+
+
+def _is_module(kind: type) -> bool:
+    return hasattr(kind, "trainable_variables")
+
+
+def _holds_parts(value: Any) -> bool:
+    if isinstance(value, Variable) or _is_module(type(inspect.unwrap(value))):
+        return True
+    items = value.values() if isinstance(value, Mapping) else value
+    is_container = isinstance(value, list | tuple | Mapping)
+    return is_container and any(map(_holds_parts, itertools.islice(items, MAX_ITEMS)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _called_implicitly(kind: type) -> frozenset[str]:
+    """The special methods, and the public names that Pullback's base classes read on `self`."""
+    names = set()
+    for scope in kind.__mro__[:-1]:
+        for name, member in vars(scope).items():
+            if not isinstance(member, types.FunctionType) or name in _NOT_RUN_BY_A_TRACE:
+                continue
+            if _package(scope.__module__) in _OURS:
+                names.update(_attributes_of_self(member.__code__))
+            elif name.startswith("__"):
+                names.add(name)
+    return frozenset(names)
+
+
+_NOT_RUN_BY_A_TRACE = frozenset(
+    {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__setattr__"}
+    | {"__delattr__", "__getstate__", "__setstate__", "__reduce__", "__del__"}
+)
+
+
+def _attributes_of_self(code: types.CodeType) -> Iterator[str]:
+    """The public ones. The private ones are bookkeeping."""
+    for first, second in itertools.pairwise(dis.get_instructions(code)):
+        loaded = (
+            first.argval[-1] if isinstance(first.argval, tuple) and first.argval else first.argval
+        )
+        reads = second.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        if reads and loaded == "self" and not second.argval.startswith("_"):
+            yield second.argval
+    for inner in code.co_consts:
+        if isinstance(inner, types.CodeType):
+            yield from _attributes_of_self(inner)
+
+
+def _slots(kind: type) -> Iterator[str]:
+    for scope in kind.__mro__:
+        members = vars(scope).items()
+        yield from (name for name, each in members if isinstance(each, types.MemberDescriptorType))
+
+
+def _class_attributes(kind: type) -> Iterator[str]:
+    """The plain values of the user's classes."""
+    for scope in kind.__mro__:
+        if _package(scope.__module__) not in _NOT_FOLLOWED:
+            members = vars(scope).items()
+            yield from (n for n, each in members if not (n.startswith("__") or callable(each)))
+
+
+def fields_of(value: Any) -> Iterator[tuple[str, Any]]:
+    yield from getattr(value, "__dict__", {}).items()
+    yield from ((name, getattr(value, name, None)) for name in _slots(type(value)))
