@@ -28,7 +28,10 @@ def gradient_by_a_module():
     [
         (lambda: pb.grad(lambda x: np.array([x, x]))(1.0), r"np\.stack"),
         (lambda: pb.jit(lambda x: np.array([x, x]))(pb.ones(2)), r"np\.stack"),
-        (lambda: pb.jit(lambda x, by: scale(x, by=by))(pb.ones(2), 2.0), "parameter by must be"),
+        (
+            lambda: pb.jit(lambda x, by: scale(x, by=by))(pb.ones(2), pb.ones(())),
+            "parameter by must be",
+        ),
         (lambda: scale(pb.ones(2), by=pb.Variable(2.0)), "make it an input"),
         (lambda: pb.grad(lambda x: scale(x, by=2))(1.0), "in the backward rule of scale"),
         (lambda: pb.zeros(2, 3), "A shape is one tuple"),

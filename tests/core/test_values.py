@@ -19,7 +19,7 @@ def test_assignment_reaches_no_other_tensor(device):
     t += 1
     part = t[1:]
     part[0] = -1
-    assert t.tolist() == [10, 3, 4]
+    assert (t.tolist(), part.tolist()) == ([10, 3, 4], [-1, 4])
     assert [other[0].item() for other in others] == [1] * 6
 
 

@@ -153,3 +153,28 @@ def test_each_card_has_its_own_fault(second):
 def test_debug_nans_looks_on_the_right_card(second):
     with pb.debug_nans(), pytest.raises(FloatingPointError, match="log made a NaN"):
         pb.log(pb.full(2, -1.0, device=second))
+
+
+@pytest.mark.parametrize("shape", [(), (3,)])
+def test_a_write_to_an_exported_gradient_reaches_no_later_one(cupy, shape):
+    gradient = pb.grad(lambda x: (x + 1).sum())
+    cupy.from_dlpack(gradient(pb.ones(shape)))[...] = 5
+    assert gradient(pb.ones(shape)).numpy().max() == 1
+
+
+def test_a_copy_of_shared_memory_is_its_own(cupy):
+    array = cupy.zeros(3)
+    shared = pb.from_dlpack(array)
+    kept, variable = shared.copy(), pb.Variable(shared)
+    array += 1
+    assert [x.numpy().max() for x in (shared, kept, variable)] == [1, 0, 0]
+
+
+def test_compiled_loops_on_a_card_that_is_not_current(second):
+    def f(x):
+        sums = pb.scan(lambda total, row: (total + row,) * 2, 0.0, x)[1]
+        return pb.while_loop(lambda a: a[0] < 9, lambda a: a * a + 1, sums, max_steps=5).sum()
+
+    host = np.arange(3, dtype="f") / 4
+    found = pb.jit(pb.grad(f))(pb.asarray(host, device=second))
+    np.testing.assert_allclose(found.numpy(), pb.grad(f)(pb.asarray(host, device="cpu")), rtol=1e-5)

@@ -253,3 +253,22 @@ def test_a_users_graph_may_hold_ops_and_compiled_calls(cupy, side):
         array[...] = 2
         graph.launch()
         assert_equal(y, 2 * (17 * 8 - 16))
+
+
+def test_a_compiled_scan(stream):
+    host = fresh()[:4]
+    x = pb.asarray(host)
+    with stream:
+        y = pb.jit(lambda xs: pb.scan(lambda total, x: (total + x,) * 2, 0.0, xs)[1])(x)
+    assert_equal(y, host.cumsum())
+
+
+def test_shared_memory_is_not_reused_before_it_is_read(cupy, side):
+    results = []
+    for i in range(4):
+        with side:
+            x = pb.from_dlpack(cupy.full(N, i, "f")[::-1] if i % 2 else cupy.full(N, i, "f"))
+        results.append(x[1:] + 1)
+        del x
+    side.synchronize()
+    assert [y.numpy().max() for y in results] == [1, 2, 3, 4]

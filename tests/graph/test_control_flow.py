@@ -135,7 +135,7 @@ def test_branches_must_agree():
     with pytest.raises(
         pb.DtypeError, match=r"cond: if_false gives .*int64.* if_true has .*float32"
     ):
-        pb.jit(lambda x: pb.cond(x > 0, lambda: x, lambda: pb.asarray(1)))(1.0)
+        pb.jit(lambda x: pb.cond(x > 0, lambda: x, lambda: pb.asarray(1)))(pb.ones(()))
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, pb.jit], ids=["eager", "jit"])

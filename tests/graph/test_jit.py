@@ -30,7 +30,7 @@ def kernels_of(call):
 
 def test_results_are_fresh():
     f = pb.jit(lambda x: x + 1)
-    a, b = f(1.0), f(2.0)
+    a, b = f(pb.asarray(1.0)), f(pb.asarray(2.0))
     g = pb.jit(lambda x: (x * 2).reshape(2, -1).T)
     c, d = g(pb.ones(64)), g(pb.zeros(64))
     assert (a.item(), b.item(), c.numpy().min(), d.numpy().max()) == (2, 3, 2, 0)
@@ -45,7 +45,7 @@ def test_floats_are_traced_and_behave_as_floats(device):
             assert y[0].item() == pytest.approx(
                 (1 - s / 2) ** 3, rel=2 * float(np.finfo(dtype).eps)
             )
-            assert same.item() == np.float32(s)
+            assert (type(same), same) == (float, s)
     assert len(traces) == 2
 
 
@@ -186,10 +186,10 @@ def test_a_branch_on_a_traced_value_points_at_the_line():
         with pytest.raises(
             pb.NoValueError, match=rf"(?s)test_jit.py:{line}: return x if.*pb\.cond"
         ):
-            f(1.0)
+            f(pb.asarray(1.0))
     with pytest.raises(pb.NoValueError, match=r"(?s)depends on the data.*pb\.where"):
         pb.jit(lambda x: x[x > 0])(pb.ones(2))
-    assert pb.jit(lambda x: x * pb.arange(4).sum().item())(1.0).item() == 6
+    assert pb.jit(lambda x: x * pb.arange(4).sum().item())(1.0) == 6
 
 
 def test_a_traced_tensor_that_escapes_is_an_error():

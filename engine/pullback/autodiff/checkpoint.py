@@ -9,6 +9,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -44,12 +45,19 @@ def checkpoint(f: Function) -> Function:
         outer, log = top(), _Log()
         with _paused(), _unlogged(outer), log:
             value = as_tensors(name, f(*args, **kwargs))
-        script, inputs = log.script(name, tree.leaves(value))
+        # What the function left behind, such as an auxiliary loss, is a result too.
+        returned, left = tree.leaves(value), log.survivors()
+        ids = {y._id for y in returned}
+        results = [*returned, *{y._id: y for y in left if y._id not in ids}.values()]
+        script, inputs = log.script(name, results)
         with _unlogged(outer):
-            outputs = script.attached(tree.leaves(value), inputs)
+            outputs = script.attached(results, inputs)
         if isinstance(outer, _Log):
             outer.add(lambda xs, _: script(xs), inputs, outputs, script.reaches)
-        return tree.rebuild(value, outputs)
+        renamed = {old._id: new for old, new in zip(results, outputs, strict=True)}
+        for y, new in [(y, renamed[y._id]) for y in left]:
+            y._become(new)
+        return tree.rebuild(value, outputs[: len(returned)])
 
     return call
 
@@ -123,6 +131,16 @@ class _Log(Capture):
         self._given: Known = {}
         # For each value that a step made, whether a tape would be following it.
         self._made: dict[int, bool] = {}
+        self._objects: list[weakref.ref[Tensor]] = []
+
+    def note_write(self, tensor: Tensor) -> None:
+        self._objects.append(weakref.ref(tensor))
+        self.below.note_write(tensor)
+
+    def survivors(self) -> list[Tensor]:
+        """The objects still alive that hold a value made here which a tape would be following."""
+        alive = (reference() for reference in self._objects)
+        return [y for y in alive if y is not None and self._made.get(y._id)]
 
     def add(
         self,
@@ -136,6 +154,7 @@ class _Log(Capture):
         reached = reaches([*map(self.follows, inputs)])
         ids = [y._id for y in outputs]
         self._steps.append(_Step(run, [*map(self._key, inputs)], ids, settings.current().kernels))
+        self._objects += map(weakref.ref, outputs)
         for y, has in zip(outputs, reached, strict=True):
             self._made[y._id] = has and y._spec.inexact
 

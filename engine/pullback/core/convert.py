@@ -208,6 +208,11 @@ def is_scalar(obj: Any) -> bool:
     return bool(_scalar_kind(obj))
 
 
+def is_number(obj: Any) -> bool:
+    """A scalar, whether or not its value is known yet."""
+    return bool(_weak_kind(obj))
+
+
 def one_device(name: str, tensors: Sequence[Operand]) -> Device | None:
     found = list(dict.fromkeys(t._device for t in tensors if t._device is not None))
     if len(found) > 1:

@@ -16,8 +16,8 @@ _roots: weakref.WeakValueDictionary[int, Array] = weakref.WeakValueDictionary()
 
 
 def _root(array: Array) -> Array:
-    while type(base := getattr(array, "base", None)) is type(array):
-        array = base
+    while type(array.base) is type(array):
+        array = array.base
     return array
 
 
@@ -29,7 +29,7 @@ def shared(array: Array) -> Array:
 
 
 def private(array: Array, device: Device) -> Array:
-    """The array, or a copy if it is shared. A tracer is never shared."""
+    """The array, or a copy if it is shared."""
     if not _roots or id(_root(array)) not in _roots:
         return array
     return device.copy_of(array)

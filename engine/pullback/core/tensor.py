@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from pullback.core import sharing
 from pullback.core.dtypes import KINDS, Dtype
-from pullback.core.interpreter import FOR_TRUTH, top
+from pullback.core.interpreter import FOR_TRUTH, Tracer, top
 from pullback.core.spec import Shape, Spec
 from pullback.devices import CPU, Device
 from pullback.errors import DtypeError, NoValueError, ShapeError
@@ -261,7 +261,7 @@ class Tensor(Operand):
     def _copy(self) -> Tensor:
         """An alias that no other library's writes can reach either."""
         alias = self._alias()
-        if alias._device is not None:
+        if alias._device is not None and not isinstance(alias._data, Tracer):
             alias._data = sharing.private(alias._data, alias._device)
         return alias
 

@@ -20,6 +20,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
@@ -27,6 +28,7 @@ from pullback.core.wrappers import Wrapper
 
 # Of a longer list or dict, only the length is watched.
 MAX_ITEMS = 4096
+SAMPLED_ELEMENTS = 256
 
 _OURS = frozenset({"pullback", "pullback_kernels"})
 _NOT_FOLLOWED = sys.stdlib_module_names | _OURS | {
@@ -75,9 +77,19 @@ def _length(owner: Any, _: None) -> int:
     return len(owner)
 
 
-def _is_unchanged(array: Any, copy: Any) -> bool:
-    same_layout = array.shape == copy.shape and array.dtype == copy.dtype
-    return bool(same_layout and array.tobytes() == copy.tobytes())
+class _Contents:
+    """What an array held, in one of every `step` elements."""
+
+    def __init__(self, array: NDArray[Any], step: int) -> None:
+        self._step = step
+        self._before = self._of(array)
+
+    def _of(self, array: NDArray[Any]) -> tuple[Any, ...]:
+        elements = array if self._step == 1 else array.flat[:: self._step]
+        return array.shape, array.dtype, elements.tobytes()
+
+    def are_in(self, array: NDArray[Any]) -> bool:
+        return self._of(array) == self._before
 
 
 class Guards:
@@ -140,9 +152,10 @@ class _Search:
             return
         if isinstance(value, np.ndarray):
             # A closed-over array may be a whole data set, too large to compare on every call.
-            if is_state and value.dtype != object:
-                self._seen[id(value)] = value
-                self._note(_is_unchanged, value, value.copy(), path)
+            whole = is_state or value.size <= MAX_ITEMS
+            self._seen[id(value)] = value
+            contents = _Contents(value, 1 if whole else value.size // SAMPLED_ELEMENTS | 1)
+            self._note(_Contents.are_in, contents, value, path)
             return
         self._seen[id(value)] = value
         if type(value) is Tensor:

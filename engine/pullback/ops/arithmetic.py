@@ -142,10 +142,10 @@ where_op = builtin(
 
 def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
     """x1 where the condition holds, and x2 elsewhere. No gradient reaches what is not selected."""
-    given = [x for x in (x1, x2) if not convert.is_scalar(x)]
+    given = [x for x in (x1, x2) if not convert.is_number(x)]
     if given:
         condition, *given = convert.operands("where", condition, *given)
-        x1, x2 = (x if convert.is_scalar(x) else given.pop(0) for x in (x1, x2))
+        x1, x2 = (x if convert.is_number(x) else given.pop(0) for x in (x1, x2))
         x1, x2 = convert.promoted("where", x1, x2, numbers=True)
     else:
         condition, dtype = (
@@ -153,7 +153,7 @@ def where(condition: Any, x1: Any, x2: Any, /) -> Tensor:
             convert.common_dtype("where", [x1, x2]),
         )
         x1, x2 = (convert.scalar("where", x, dtype) for x in (x1, x2))
-    inputs = astype(condition, dtypes.bool_), x1, x2
+    inputs = astype(condition, dtypes.bool_, copy=False), x1, x2
     return top().apply(where_op, inputs, NO_PARAMS)
 
 

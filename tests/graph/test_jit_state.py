@@ -1,0 +1,205 @@
+"""`jit` sees the Python state that it was traced from change, and takes numbers as eager does."""
+
+import dataclasses
+import math
+import os
+import signal
+import types
+
+import numpy as np
+import pytest
+
+import pullback as pb
+from pullback import nn, optim
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = [nn.Linear(2, 2), nn.Linear(2, 2)]
+        self.gain, self.shift = 2.0, pb.Variable(0.0)
+        self.options = {"act": pb.tanh}
+        self.mask, self.table = pb.ones(2), np.ones(2, "f")
+        self.drop, self.unread = nn.Dropout(0.0), None
+
+    @property
+    def scale(self):
+        return self.gain * 3
+
+    def __call__(self, x):
+        for block in self.blocks:
+            x = self.options["act"](block(x))
+        return self.drop(x * self.scale * self.mask * self.table + self.shift)
+
+
+CHANGES = {
+    "a layer": lambda net: net.blocks.__setitem__(0, nn.Linear(2, 2)),
+    "one more layer": lambda net: net.blocks.append(nn.Linear(2, 2)),
+    "a variable": lambda net: setattr(net, "shift", pb.Variable(1.0)),
+    "a built-in layer's variable": lambda net: setattr(
+        net.blocks[1], "bias", pb.Variable([1.0, 2])
+    ),
+    "a number behind a property": lambda net: setattr(net, "gain", 5.0),
+    "a function in a dict": lambda net: net.options.update(act=pb.sin),
+    "a tensor": lambda net: setattr(net, "mask", pb.zeros(2)),
+    "a tensor in place": lambda net: net.mask.__setitem__(0, 4),
+    "an array in place": lambda net: net.table.fill(3),
+}
+WAYS = {
+    "itself": lambda net: pb.jit(net),
+    "closed over": lambda net: pb.jit(lambda x: net(x)),
+    "an argument": lambda net: lambda x, f=pb.jit(lambda m, x: m(x)): f(net, x),  # noqa: B008
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+@pytest.mark.parametrize("compiled", WAYS.values(), ids=WAYS)
+def test_a_changed_module(change, compiled):
+    net, x = Net(), pb.ones((1, 2))
+    f = compiled(net)
+    before = f(x).numpy()
+    change(net)
+    assert not np.allclose(net(x), before)
+    np.testing.assert_allclose(f(x), net(x), rtol=1e-5)
+
+
+@pytest.mark.parametrize("size", [3, 100_000])
+def test_a_closed_over_array_that_is_updated(size):
+    weights = np.ones(size)
+    f = pb.jit(lambda x: (x * weights).sum())
+    assert f(pb.ones(())).item() == size
+    weights += 1
+    assert f(pb.ones(())).item() == 2 * size
+
+
+def test_nothing_is_traced_again_without_a_change():
+    net, calls = Net(), types.SimpleNamespace(count=0, log=[])
+
+    @pb.jit
+    def f(x):
+        calls.count += 1
+        calls.log.append(x.shape)
+        return net(x)
+
+    for _ in range(3):
+        f(pb.ones((1, 2)))
+        net.shift.assign(net.shift + 1)
+        net.gain, net.unread = float("2.0"), object()
+    assert calls.count == 1
+
+
+def test_an_attribute_of_an_optimizer_subclass():
+    class Scaled(optim.SGD):
+        factor = 1.0
+
+        def apply_gradients(self, pairs):
+            super().apply_gradients([(g * self.factor, w) for g, w in pairs])
+
+    w, optimizer = pb.Variable(0.0), Scaled(1.0)
+    step = pb.jit(lambda g: optimizer.apply_gradients([(g, w)]))
+    step(pb.ones(()))
+    optimizer.factor = 10.0
+    step(pb.ones(()))
+    assert w.item() == -11
+
+
+@pytest.mark.parametrize(
+    "holding",
+    [
+        dataclasses.make_dataclass("Config", ["gain"], frozen=True),
+        lambda gain: types.SimpleNamespace(gain=gain),
+    ],
+)
+def test_an_int_is_not_an_equal_float(holding):
+    x = pb.asarray([3], dtype="int8")
+    try:
+        hash(holding(0))
+    except TypeError:
+        config = holding(100)
+        f = pb.jit(lambda x: x * config.gain)
+        f(x)
+        config.gain = 100.0
+        assert f(x).item() == 300
+    else:
+        f = pb.jit(lambda x, config: x * config.gain)
+        assert [f(x, holding(gain)).item() for gain in (100, 100.0)] == [44, 300]
+
+
+@pytest.mark.parametrize(
+    "number", [0.1, 1 / 3 + 0.7j, np.float64(0.1), np.float32(0.1), np.complex128(0.1 + 0.3j)]
+)
+@pytest.mark.parametrize("dtype", ["int32", "float32", "float64", "complex128"])
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x, s: x * s,
+        lambda x, s: x * (s * s - 1 / s),
+        lambda x, s: x * pb.asarray([s, 2 * s], "complex128"),
+        lambda x, s: x * np.exp(s),
+        lambda x, s: x * math.log(abs(s)),
+        lambda x, s: x if s.real > 0.2 else -x,
+        lambda x, s: pb.where(x == 1, s, x),
+    ],
+)
+def test_a_number_behaves_as_it_does_eagerly(number, dtype, f):
+    x, compiled = pb.asarray([1, 2], dtype), pb.jit(f)
+    for s in number, number * 3:
+        expected, found = f(x, s), compiled(x, s)
+        assert found.dtype == expected.dtype
+        single = expected.dtype in (pb.float32, pb.complex64) or type(s) is np.float32
+        np.testing.assert_allclose(found, expected, rtol=1e-6 if single else 1e-14)
+
+
+def test_only_the_number_that_python_needs_is_static():
+    traces = []
+    f = pb.jit(lambda x, t, rate: traces.append(0) or x * t * math.exp(rate))
+    f(pb.ones(()), 1.0, 0.0)
+    first = len(traces)
+    assert [f(pb.ones(()), t, 0.0).item() for t in (2.0, 3.0)] == [2, 3]
+    assert len(traces) == first
+
+
+def test_a_clock_keeps_its_precision():
+    advance = pb.jit(lambda t, dt: t + dt)
+    assert advance(advance(1.7e9, 0.25), 0.25) == 1.7e9 + 0.5
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_constant_result_is_not_shared_between_calls(compiled):
+    f = pb.jit(lambda x: pb.arange(3.0) * 2) if compiled else pb.grad(lambda x: x.sum())
+    x = pb.ones(3)
+    expected = f(x).tolist()
+    np.from_dlpack(f(x))[...] = 9
+    assert f(x).tolist() == expected
+
+
+def test_a_step_that_fails_changes_no_variable(device):
+    a, b = pb.Variable(np.zeros(50_000, "f")), pb.Variable(np.zeros(3, "f"))
+
+    @pb.jit
+    def step(index):
+        a.assign(a + 1)
+        b.assign(b + pb.ones(3)[index])
+
+    step(pb.asarray([0, 1, 2]))
+    with pytest.raises(IndexError):
+        step(pb.asarray([0, 1, 3])), b.numpy()
+    assert (a.numpy().max(), b.tolist()) == (1, [1, 1, 1])
+
+
+def test_ctrl_c_leaves_a_whole_step_or_none():
+    def interrupt(x):
+        os.kill(os.getpid(), signal.SIGINT)
+        return x + 1
+
+    interrupting = pb.Op("interrupting", lambda x: x, reference=interrupt)
+    a, b = (pb.Variable(np.zeros(50_000, "f")) for _ in range(2))
+
+    @pb.jit
+    def step():
+        a.assign(a + 1)
+        b.assign(interrupting(b))
+
+    with pytest.raises(KeyboardInterrupt):
+        step()
+    assert a.numpy().max() == b.numpy().max()
