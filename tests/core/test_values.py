@@ -136,3 +136,8 @@ def test_a_bad_label_changes_no_variable(device, kernels):
         assert (w.numpy() == 1).all()
         assert plain.item() == 0
         np.testing.assert_allclose(step([0, 1])[0], [1.1, 0.9, 0.9], 1e-6)  # still a first step
+
+
+def test_the_largest_unsigned_index_is_out_of_range(device):
+    with pytest.raises(IndexError):
+        pb.ones(3)[pb.asarray(np.array([2**64 - 1], "uint64"))].numpy()

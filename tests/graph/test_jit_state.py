@@ -203,3 +203,18 @@ def test_ctrl_c_leaves_a_whole_step_or_none():
     with pytest.raises(KeyboardInterrupt):
         step()
     assert a.numpy().max() == b.numpy().max()
+
+
+def test_a_step_that_sets_its_rate_is_undone_if_it_fails():
+    count, w, optimizer = pb.Variable(0.0), pb.Variable(0.0), optim.SGD()
+
+    @pb.jit
+    def step(rate, index):
+        count.assign(count + 1)
+        optimizer.lr = rate
+        optimizer.apply_gradients([(pb.ones(3)[index], w)])
+
+    step(0.5, pb.asarray(0))
+    with pytest.raises(IndexError):
+        step(0.5, pb.asarray(3))
+    assert (count.item(), w.item()) == (1, -0.5)

@@ -217,7 +217,8 @@ def _apply(op: Op, params: Params, inputs: Tensors, known: Known) -> Tensors:
     return as_tuple(top().apply(op, inputs, params))
 
 
-class _Attach(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class _Attach:
     """A rule, whose closure holds values of the first run. It gets the replay's in their place."""
 
     rule: Rule

@@ -67,8 +67,8 @@ class WeakFloat(Operand):
     def conjugate(self) -> WeakFloat:
         return self._then(Tensor.conj)
 
-    real = property(lambda self: self._then(lambda x: x.real))  # type: ignore[assignment]
-    imag = property(lambda self: self._then(lambda x: x.imag))  # type: ignore[assignment]
+    real = property(lambda self: self._then(lambda x: x.real))
+    imag = property(lambda self: self._then(lambda x: x.imag))
 
 
 NUMBERS = int, float, complex, np.number, WeakFloat

@@ -16,7 +16,7 @@ class Wrapper:
     __wrapped__: Function
 
     def __init__(self, f: Function, again: Callable[[Function], Function]) -> None:
-        functools.update_wrapper(self, f, updated=())
+        functools.update_wrapper(cast(Function, self), f, updated=())
         self._again = again
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -53,7 +53,7 @@ def transform(
     """For a function that gives a closure over `f`, which a deep copy would share."""
 
     @functools.wraps(make)
-    def wrap(f: Function, *args: Options.args, **options: Options.kwargs) -> Function:
+    def wrap(f: Function, /, *args: Options.args, **options: Options.kwargs) -> Function:
         again = functools.partial(_with_options, wrap, args, options)
         return Transformed(f, again, make(f, *args, **options))
 

@@ -109,7 +109,8 @@ def _fingerprint(value: Any, depth: int) -> Any:
         return exactly(value)
     if isinstance(value, Tensor):
         return Tensor, value._id
-    if depth > _MAX_DEPTH or type(value).__eq__ is object.__eq__ or isinstance(value, Operand):
+    kind: Any = type(value)
+    if depth > _MAX_DEPTH or kind.__eq__ is object.__eq__ or isinstance(value, Operand):
         return Same(value)
     if isinstance(value, np.ndarray):
         return value.dtype, value.shape, value.tobytes()

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import operator
 import sys
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from pullback.autodiff.forward import Dual
@@ -28,6 +28,7 @@ from pullback.graph.stage import Staged, lost_write
 from pullback_kernels.runtime import locks
 
 _DATA, _VARIABLE_DATA = operator.attrgetter("_data"), operator.attrgetter("_value._data")
+_NOTHING_TO_UNDO = contextlib.nullcontext()
 
 
 class Entry:
@@ -133,7 +134,8 @@ class Entry:
 
     def run(self, leaves: Sequence[Any], caller: Caller) -> Any:
         values: Sequence[Tensor] = self._placed(leaves)
-        with self._turn:
+        in_pieces = len(self.parts) > 1 and caller.top is BOTTOM
+        with self._turn, self._whole_or_undone() if in_pieces else _NOTHING_TO_UNDO:
             for part in self.parts:
                 values = (
                     part.run(values) if caller.top is BOTTOM else part.run_under(caller, values)
@@ -142,6 +144,18 @@ class Entry:
                     interlude.function(*values[: interlude.takes])
                     values = values[interlude.takes :]
         return arguments.put_together(self._result_form, iter(values))
+
+    @contextlib.contextmanager
+    def _whole_or_undone(self) -> Iterator[None]:
+        """The last part sees to itself."""
+        before = [(v, v._value._alias()) for part in self.parts[:-1] for v in part.staged.written]
+        with locks.uninterrupted():
+            try:
+                yield
+            except BaseException:
+                for variable, value in before:
+                    variable._value = value
+                raise
 
     def what_changed(
         self, key: tuple[Any, ...], leaves: Sequence[Any], caller: Caller

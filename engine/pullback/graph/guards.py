@@ -39,6 +39,8 @@ _NAMESPACES = "SimpleNamespace", "Namespace"
 _PLAIN = bool, int, float, complex, str, bytes, type(None), np.generic
 # Code that has one of these may read any attribute.
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple"})
+# `apply_sparse` runs on every call, and is not traced.
+_NEVER_LOOKED_UP = frozenset({"__dict__", "__class__", "apply_sparse"})
 _ABSENT = object()
 
 
@@ -107,7 +109,7 @@ class Guards:
 
     def _watch(self, places: list[Place]) -> None:
         self._places = places
-        self._columns = [[place[i] for place in places] for i in range(4)]
+        self._columns: list[list[Any]] = [[place[i] for place in places] for i in range(4)]
 
     def hold(self) -> bool:
         if not self._places:
@@ -128,7 +130,7 @@ class _Search:
     def __init__(self, f: Callable[..., Any], arguments: Iterable[tuple[str, Any]]) -> None:
         self.places: list[Place] = []
         self._names: set[str] = set()
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[object, Any] = {}
         # Each object whose attributes count, its path, and the names that were looked up on it.
         self._objects: list[tuple[Any, str, set[str]]] = []
         self._waiting: deque[tuple[Any, str, bool]] = deque()
@@ -189,12 +191,13 @@ class _Search:
         global_names, attributes = _names_read(f.__code__)
         self._names |= attributes | (global_names & _REFLECTION)
         cells = zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
+        outside: list[tuple[Any, Any, str, str]]
         outside = [(getattr, cell, "cell_contents", name) for name, cell in cells]
         outside += [(operator.getitem, f.__globals__, name, name) for name in sorted(global_names)]
         for read, owner, key, name in outside:
             value = Place(read, owner, key, None, name).now()
             if not (isinstance(value, types.ModuleType) or (id(owner), key) in self._seen):
-                self._seen[id(owner), key] = self._note(read, owner, key, name)  # type: ignore[index]
+                self._seen[id(owner), key] = self._note(read, owner, key, name)
             self._waiting.append((value, name, False))
         defaults = *(f.__defaults__ or ()), *(f.__kwdefaults__ or {}).values()
         self._waiting.extend((value, path, False) for value in defaults)
@@ -214,7 +217,8 @@ class _Search:
             self._waiting.append((items[key], inner, is_state))
 
     def _look_up_attributes(self, owner: Any, path: str, done: set[str]) -> None:
-        kind, own = type(owner), getattr(owner, "__dict__", {})
+        kind: Any = type(owner)
+        own = getattr(owner, "__dict__", {})
         is_namespace = isinstance(owner, type | types.ModuleType)
         names = set(self._names)
         if not is_namespace:
@@ -228,7 +232,7 @@ class _Search:
                 self._note(_length, own, None, f"the set of attributes of {path}")
         scopes = owner.__mro__ if isinstance(owner, type) else () if is_namespace else kind.__mro__
         present = set(own).union(*map(vars, scopes))
-        for name in sorted((names & present) - done - {"__dict__", "__class__"}):
+        for name in sorted((names & present) - done - _NEVER_LOOKED_UP):
             done.add(name)
             inner = f"{path}.{name}"
             members = [vars(scope)[name] for scope in scopes if name in vars(scope)]
@@ -290,7 +294,7 @@ def _holds_parts(value: Any) -> bool:
 @functools.lru_cache(maxsize=1024)
 def _called_implicitly(kind: type) -> frozenset[str]:
     """The special methods, and the public names that Pullback's base classes read on `self`."""
-    names = set()
+    names: set[str] = set()
     for scope in kind.__mro__[:-1]:
         for name, member in vars(scope).items():
             if not isinstance(member, types.FunctionType) or name in _NOT_RUN_BY_A_TRACE:

@@ -96,6 +96,8 @@ def _flat_places(check: faults.Check, indices: list[Array], shape: Shape) -> Arr
     places = np.broadcast_shapes(*(index.shape for index in indices))
     keys = xp.zeros(math.prod(places), np.int64)
     for index, size in zip(indices, shape, strict=False):
+        if index.dtype == np.uint64:  # or the largest would wrap to -1, which is in range
+            index = xp.minimum(index, np.uint64(2**63 - 1))
         whole = xp.ascontiguousarray(xp.broadcast_to(index, places), np.int64)
         ADD_AXIS[_spread(keys.size)](whole, keys, keys.size, size, *check.arm(keys))
     return keys
