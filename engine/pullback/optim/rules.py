@@ -5,6 +5,7 @@ logarithms, from which `1 - beta` and `1 - beta**steps` keep their precision in 
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -13,10 +14,11 @@ from pullback.core.interpreter import as_tuple
 from pullback.core.op import Function
 from pullback.core.sample import Sample
 from pullback.core.tensor import Tensor
-from pullback.ops.arithmetic import from_parts, imag, real, strong_multiply
+from pullback.ops.arithmetic import from_parts, imag, real, strong_multiply, where
 from pullback.ops.elementwise import Elementwise
 from pullback.ops.exponential import expm1, sqrt
 from pullback.ops.registry import builtin
+from pullback.ops.rounding import copysign
 from pullback.optim.checks import working_dtype
 
 
@@ -56,8 +58,24 @@ def _penalized(g: Tensor, w: Tensor, decay: Tensor) -> Tensor:
     return g + strong_multiply(decay, w)  # without decay, an infinite weight is not made NaN
 
 
-def _averaged(mean: Tensor, value: Tensor, log_beta: Tensor) -> Tensor:
-    return mean - expm1(log_beta) * (value - mean)
+def _faded(mean: Tensor, log_beta: Tensor) -> tuple[Tensor, Tensor]:
+    """What a running mean keeps, and the share that it gives to the next value.
+
+    In `mean + share * (value - mean)`, a large mean would swallow the value, even at a share of 1.
+    """
+    share = -expm1(log_beta)
+    return mean - share * mean, share
+
+
+def _with_square(kept: Tensor, share: Tensor | int, g: Tensor) -> tuple[Tensor, Tensor]:
+    """`kept + share * g * g`, and g, which is cut down if it is finite and the sum is not.
+
+    An infinite sum would stop the weight for good. The rules divide g by the root of the sum, so
+    the step of a spike does not depend on its size.
+    """
+    largest = math.sqrt(dtypes.float_limits(g.dtype).max) / 2
+    g = where(kept + share * g * g == math.inf, copysign(largest, g) + 0 * g, g)
+    return kept + share * g * g, g
 
 
 @_rule(2, 0.1, 0.01)
@@ -84,7 +102,9 @@ def nesterov_update(
 
 def _adam(w: Tensor, mean: Tensor, square: Tensor, g: Tensor, *numbers: Tensor) -> Any:
     lr, steps, log_beta1, log_beta2, eps = numbers
-    mean, square = _averaged(mean, g, log_beta1), _averaged(square, g * g, log_beta2)
+    square, g = _with_square(*_faded(square, log_beta2), g)
+    kept, share = _faded(mean, log_beta1)
+    mean = kept + share * g
     rate = lr / -expm1(steps * log_beta1)
     scale = 1 / sqrt(-expm1(steps * log_beta2))
     return w - rate * mean / (sqrt(square) * scale + eps), mean, square
@@ -123,7 +143,7 @@ def adamw_update(
 
 
 def _rms_scaled(square: Tensor, g: Tensor, log_alpha: Tensor, eps: Tensor) -> tuple[Tensor, Tensor]:
-    square = _averaged(square, g * g, log_alpha)
+    square, g = _with_square(*_faded(square, log_alpha), g)
     return g / (sqrt(square) + eps), square
 
 
@@ -156,8 +176,7 @@ def rmsprop_momentum_update(
 def adagrad_update(
     w: Tensor, square: Tensor, g: Tensor, lr: Tensor, decay: Tensor, initial: Tensor, eps: Tensor
 ) -> Any:
-    g = _penalized(g, w, decay)
-    square = square + g * g
+    square, g = _with_square(square, 1, _penalized(g, w, decay))
     return w - lr * g / (sqrt(initial + square) + eps), square
 
 
