@@ -98,6 +98,43 @@ def test_differentiating_through_integers_is_an_error(around, outer):
         assert outer(pb.grad(around(stopped)))(x).tolist() in ([3, 3], [1, 2])
 
 
+def bytes_of(x):
+    return quant.quantize(x, UNIT)
+
+
+INTEGER_BODIES = {
+    "cond": lambda q, x: pb.cond(x[0] > 0, lambda: q(x), lambda: q(-x)),
+    "scan": lambda q, x: pb.scan(lambda carry, row: (carry, q(2 * row)), 0, x)[1],
+    "carry": lambda q, x: pb.scan(lambda carry, row: (row, q(carry)), 0.0, x)[1],
+    "while_loop": lambda q, x: pb.while_loop(
+        lambda s: s[0] < 1, lambda s: (s[0] + 1, q(x)), (0, pb.zeros(2, "int8"))
+    )[1],
+    "nested": lambda q, x: pb.scan(
+        lambda carry, row: (carry, pb.cond(row > 0, lambda: q(row), lambda: q(-row))), 0, x
+    )[1],
+}
+
+
+@pytest.mark.parametrize("body", INTEGER_BODIES.values(), ids=INTEGER_BODIES)
+def test_a_body_that_gives_only_integers_refuses_a_gradient_too(body):
+    def refused(x):
+        return (body(bytes_of, x) * x).sum()
+
+    def stopped(x):
+        return (body(lambda x: bytes_of(pb.stop_gradient(x)), x) * x).sum()
+
+    x = pb.asarray([1.2, 2.1])
+    for f in (
+        pb.grad(refused),
+        pb.jit(pb.grad(refused)),
+        lambda x: pb.jvp(pb.jit(refused), [x], [x]),
+    ):
+        with pytest.raises(pb.DerivativeError, match="fake_quantize"):
+            f(x)
+    assert pb.jit(refused)(x).item() == pytest.approx(refused(x).item())
+    assert pb.jit(pb.grad(stopped))(x).tolist() == body(bytes_of, x).tolist()
+
+
 def test_training_with_fake_quantization_beats_rounding_afterwards():
     """Correlated inputs let training make up for one weight's rounding with the others."""
     x, coarse = pb.asarray(normal(256, 3) @ normal(3, 24, seed=1)), Quantization(0.5)

@@ -72,6 +72,8 @@ class Op:
     _collective = False
     # Whether a tape derives one kernel for its gradients, instead of following its composition.
     _fuses_backward = False
+    # Whether it hands on its one input, and raises if that is being differentiated.
+    _refuses_derivatives = False
     # Whether its reference does no arithmetic, and so cannot warn of an overflow.
     _only_moves = False
     # From specs and params to a quicker reference for just those on NumPy arrays, or to None.

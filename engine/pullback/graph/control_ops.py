@@ -22,6 +22,7 @@ from pullback.devices import CPU, Device
 from pullback.errors import DerivativeError
 from pullback.graph.body import Body, Value
 from pullback.graph.program import Program
+from pullback.graph.refusals import guarded
 from pullback.graph.simplify import simplified
 from pullback.graph.split import replay_and_pull, spread
 from pullback.graph.stage import stage
@@ -72,7 +73,8 @@ class Control(Op):
         return Plan(run, self._specs, CPU, "control", devices=self._placement)
 
     def on(self, inputs: Tensors) -> Tensors:
-        return top().apply(self, inputs, NO_PARAMS)
+        carried = self.loop.carried if self.loop else len(self._specs) * (self.name != "cond")
+        return top().apply(self, guarded(inputs, self.bodies.values(), carried), NO_PARAMS)
 
 
 def closed(functions: Sequence[Flat], likes: Tensors) -> tuple[list[Body], list[Tensor]]:

@@ -100,6 +100,7 @@ _constant_op: Op = builtin(
         samples=[Sample([[1, -2, 3]])],  # on floats, it refuses the derivatives that samples get
     )
 )
+_constant_op._refuses_derivatives = True
 
 
 def quantize(x: Any, quantization: Quantization) -> Tensor:
