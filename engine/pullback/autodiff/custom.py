@@ -9,7 +9,7 @@ import numpy as np
 
 from pullback.autodiff.capture import Capture
 from pullback.autodiff.reverse import as_tensors, is_list_of_numbers
-from pullback.core import convert, tree
+from pullback.core import convert, settings, tree
 from pullback.core.gradients import checked_gradients
 from pullback.core.interpreter import Rule, top
 from pullback.core.tensor import Operand, Tensor
@@ -115,6 +115,7 @@ class _Backward:
         self.name, self.backward, self.args = name, backward, args
         self.structure = tree.map_leaves(lambda _: 0, value)
         self.inputs, self.detached = inputs, detached
+        self.precision = settings.current().precision
 
     def __call__(self, dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
         given = [isinstance(x, Tensor) for x in tree.leaves(self.args)]
@@ -124,7 +125,7 @@ class _Backward:
                 f"{self.name}: uses a variable or tensor that is being differentiated, but is not "
                 "a positional argument, so its backward cannot give that gradient. Make it one"
             )
-        with _Inside() as inside:
+        with settings.precision(self.precision), _Inside() as inside:
             dy = tree.rebuild(self.structure, [d if d is None else d._alias() for d in dys])
             results = self.backward(*dy) if self._takes_each(dy) else self.backward(dy)
             found = [

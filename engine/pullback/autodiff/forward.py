@@ -16,6 +16,7 @@ from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.errors import DerivativeError, ShapeError
 from pullback.ops.creation import filled_view
+from pullback.ops.precision import in_full_precision
 
 Tangents = Sequence[Tensor | None]
 
@@ -68,6 +69,7 @@ class Forward(Level):
             push = functools.partial(_transposed, pull, outputs)
             return self._carry(rule.name, outputs, [self.own(x) for x in inputs], push)
 
+    @in_full_precision
     def _carry(
         self,
         name: str,

@@ -23,6 +23,7 @@ from pullback.errors import DerivativeError, DtypeError, ShapeError
 from pullback.ops.arithmetic import add
 from pullback.ops.creation import filled_view, zeros
 from pullback.ops.elementwise import Elementwise
+from pullback.ops.precision import in_full_precision
 from pullback.ops.shape import concat
 from pullback_kernels.runtime.blocks import Block
 
@@ -96,6 +97,7 @@ class Recorder(Interpreter):
     def follows(self, tensor: Tensor) -> bool:
         return tensor._id in self.followed or self.below.follows(tensor)
 
+    @in_full_precision
     def pull(
         self, seeds: Iterable[tuple[int, Tensor]], sources: Iterable[int], *, keep: bool
     ) -> dict[int, Tensor]:

@@ -107,15 +107,18 @@ class Trace(Interpreter):
     ) -> list[Tensor]:
         outputs = tuple([Value(*pair, self._owner) for pair in zip(specs, devices, strict=True)])
         args = tuple([self.value_of(x) for x in inputs])
-        self.body.nodes.append(Node(op, args, outputs, params, self._changed_settings()))
+        self.body.nodes.append(Node(op, args, outputs, params, self._changed_settings(op)))
         return [value.tensor() for value in outputs]
 
-    def _changed_settings(self) -> dict[str, Any]:
+    def _changed_settings(self, op: Op | Rule) -> dict[str, Any]:
         now = settings.current()
+        # A built-in op has the precision among its params. A user's composition reads it later.
+        composes = isinstance(op, Op) and op.composition is not None and not op._trusted
+        kept = {"precision": now.precision} if composes else {}
         if now is self.base:
-            return {}
+            return kept
         changed = (n for n in _RECORDED_SETTINGS if getattr(now, n) != getattr(self.base, n))
-        return {name: getattr(now, name) for name in changed}
+        return kept | {name: getattr(now, name) for name in changed}
 
     def follows(self, tensor: Tensor) -> bool:
         return tensor._spec.inexact  # the graph may be differentiated later

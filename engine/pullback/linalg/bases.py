@@ -10,7 +10,6 @@ from pullback.linalg.matrices import (
     adjoint,
     as_column,
     as_row,
-    in_full_precision,
     is_complex,
     matrix_op,
     on_diagonal,
@@ -18,6 +17,7 @@ from pullback.linalg.matrices import (
 from pullback.linalg.systems import solve_op
 from pullback.ops.arithmetic import conj, imag, strong_multiply, where
 from pullback.ops.creation import arange, stop_gradient_op
+from pullback.ops.precision import in_full_precision
 from pullback.ops.reduce import argmax
 from pullback.ops.shape import concat
 from pullback.ops.triangles import eye

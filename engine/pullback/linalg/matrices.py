@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core import convert, dtypes, settings
+from pullback.core import convert, dtypes
 from pullback.core.interpreter import as_tuple
 from pullback.core.op import Op
 from pullback.core.sample import Sample
@@ -20,9 +20,6 @@ from pullback_kernels.linalg import reference
 from pullback_kernels.runtime.arrays import namespace
 
 SOLVABLE = (dtypes.float32, dtypes.float64, dtypes.complex64, dtypes.complex128)
-
-# A decorator. The solvers never round, and neither do the products around them.
-in_full_precision = settings.changed(precision="full")
 
 
 def matrix_op(
@@ -52,11 +49,6 @@ def matrix_op(
         filled = [namespace(arrays[0]).full(spec.shape, value, spec.dtype) for spec, value in pairs]
         return filled[0] if isinstance(specs, Spec) else filled
 
-    for kind in record.keys() & {"backward", "jvp"}:
-        rules = record[kind]
-        record[kind] = (
-            in_full_precision(rules) if callable(rules) else [*map(in_full_precision, rules)]
-        )
     op: Op = Op(name, checked, reference=run, batch=batching.as_leading_axis(lambda: op), **record)
     return builtin(op)
 

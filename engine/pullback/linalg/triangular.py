@@ -13,7 +13,6 @@ from pullback.linalg.matrices import (
     adjoint,
     as_matrices,
     hermitian_part,
-    in_full_precision,
     matrix_op,
     oblong_samples,
     on_diagonal,
@@ -22,6 +21,7 @@ from pullback.linalg.matrices import (
 from pullback.linalg.systems import solve_op
 from pullback.ops.arithmetic import real, where
 from pullback.ops.pad import pad
+from pullback.ops.precision import in_full_precision
 from pullback.ops.shape import concat
 from pullback.ops.triangles import tril
 

@@ -1,8 +1,15 @@
 """How `pb.precision` reaches a kernel: as a param, which backward rules and graphs then keep."""
 
+import functools
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
+
 from pullback.core import dtypes, settings
 from pullback.core.interpreter import NO_PARAMS, Params
 from pullback.core.tensor import Tensor
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def precision_params(*inputs: Tensor) -> Params:
@@ -12,3 +19,16 @@ def precision_params(*inputs: Tensor) -> Params:
         return NO_PARAMS
     on_gpu = any(x._device is not None and x._device.kind == "cuda" for x in inputs)
     return {"precision": chosen} if on_gpu else NO_PARAMS
+
+
+def in_full_precision(f: Callable[P, T]) -> Callable[P, T]:
+    """Products in `f` round only if their own params say so, whatever block `f` is called in."""
+
+    @functools.wraps(f)
+    def exact(*args: P.args, **kwargs: P.kwargs) -> T:
+        if settings.current().precision == "full":
+            return f(*args, **kwargs)
+        with settings.changed(precision="full"):
+            return f(*args, **kwargs)
+
+    return exact

@@ -1,6 +1,7 @@
 """Finds the op that makes the first NaN."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -54,5 +55,5 @@ def _has_nan(x: Tensor) -> bool:
 def _backward_rules_running() -> Iterator[tuple[str, int]]:
     """Read from the call stack, so that a tape pays nothing for it."""
     for frame in frames():
-        if frame.f_code is Recorder.pull.__code__ and "output_id" in frame.f_locals:
+        if frame.f_code is inspect.unwrap(Recorder.pull).__code__ and "output_id" in frame.f_locals:
             yield frame.f_locals["op"].name, as_tuple(frame.f_locals["output_id"])[0]
