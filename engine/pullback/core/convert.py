@@ -164,6 +164,41 @@ def promoted(name: str, *args: Any, inexact: bool = False, numbers: bool = False
     return results
 
 
+def widened(
+    name: str, *args: Any, inexact: bool = False, numbers: bool = False, only_mixed: bool = False
+) -> tuple[list[Tensor], Dtype]:
+    """As `promoted`, with their common dtype. If that is a half, the tensors are float32.
+
+    So no number, list or integer is rounded before it is used, and `narrowed` rounds the result.
+    With `only_mixed`, for what is as accurate in halves, arguments that all are halves stay so.
+    """
+    tensors = promoted(name, *args, inexact=inexact, numbers=numbers)
+    dtype = tensors[0]._spec.dtype
+    if dtype.itemsize != 2 or not tensors[0]._spec.inexact:
+        return tensors, dtype
+    are_halves = [getattr(arg, "dtype", None) is dtype for arg in args]
+    if only_mixed and all(are_halves):
+        return tensors, dtype
+
+    def wide(arg: Any, tensor: Tensor, is_half: bool) -> Tensor:
+        if is_half or type(arg) is Tensor:
+            return (tensor if is_half else arg).astype(dtypes.float32)
+        if tensor._device is None:
+            return scalar(name, arg, dtypes.float32)
+        return asarray(arg, dtypes.float32, tensor._device, name=name)
+
+    return list(map(wide, args, tensors, are_halves)), dtype
+
+
+def narrowed(y: Any, dtype: Dtype) -> Any:
+    """A result, or several, of what `widened` gave with this dtype."""
+    if dtype.itemsize != 2:
+        return y
+    if type(y) is tuple:
+        return tuple([narrowed(each, dtype) for each in y])
+    return y.astype(dtype) if y._spec.dtype is dtypes.float32 and KINDS[dtype] == "f" else y
+
+
 def scalar(name: str, value: Any, dtype: Dtype) -> Tensor:
     if type(value) is WeakFloat:
         return value._number_in(dtype)

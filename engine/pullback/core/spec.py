@@ -26,7 +26,7 @@ class Spec:
     Spec((6,), float32)
     """
 
-    __slots__ = ("__weakref__", "dtype", "inexact", "ndim", "shape", "size")
+    __slots__ = ("__weakref__", "dtype", "inexact", "ndim", "shape", "size", "wide")
 
     shape: Shape
     dtype: Dtype
@@ -34,6 +34,8 @@ class Spec:
     size: int
     # Whether the dtype is float or complex, and so can have a gradient.
     inexact: bool
+    # Whether it is also at least float32, and so fit to compute in.
+    wide: bool
 
     # Equal specs are one object, so the caches that they key hash them by identity.
     def __new__(cls, shape: ShapeLike, dtype: Any = "float32") -> Spec:
@@ -46,7 +48,9 @@ class Spec:
         if found is None:
             found = object.__new__(cls)
             dtype = as_dtype(dtype)
-            values = dtype, is_inexact(dtype), len(shape), shape, math.prod(shape)
+            inexact = is_inexact(dtype)
+            wide = inexact and dtype.itemsize >= 4
+            values = dtype, inexact, len(shape), shape, math.prod(shape), wide
             for name, value in zip(cls.__slots__[1:], values, strict=True):
                 object.__setattr__(found, name, value)
             with _interning:

@@ -62,10 +62,9 @@ def vectorize(f: Function) -> Function:
 
     @functools.wraps(f)
     def mapped(*args: Any, **kwargs: Any) -> Any:
-        inputs = convert.promoted(name, *args, *kwargs.values(), numbers=True)
-        return top().apply(
-            op_for(tuple(x.dtype for x in inputs), len(args), tuple(kwargs)), inputs, {}
-        )
+        inputs, dtype = convert.widened(name, *args, *kwargs.values(), numbers=True)
+        op = op_for(tuple(x.dtype for x in inputs), len(args), tuple(kwargs))
+        return convert.narrowed(top().apply(op, inputs, {}), dtype)
 
     return mapped
 

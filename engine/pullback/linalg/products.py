@@ -9,6 +9,7 @@ from pullback.errors import ShapeError
 from pullback.linalg.matrices import on_diagonal, require_matrices
 from pullback.linalg.systems import inv
 from pullback.ops.einsum import diagonals, paired_vectors
+from pullback.ops.halves import in_float32
 from pullback.ops.shape import broadcast_to, stack
 
 
@@ -35,6 +36,7 @@ def trace(x: Any, /, *, offset: int = 0, dtype: Any = None) -> Tensor:
     return _diagonal("trace", x, offset).sum(-1, dtype=dtype)
 
 
+@in_float32
 def outer(x1: Any, x2: Any, /) -> Tensor:
     """The matrix of x1[i] * x2[j]."""
     a, b = convert.promoted("outer", x1, x2)
@@ -43,6 +45,7 @@ def outer(x1: Any, x2: Any, /) -> Tensor:
     return a[:, None] * b
 
 
+@in_float32
 def cross(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     """The cross product of the vectors of 3 elements along an axis. The other axes broadcast."""
     a, b, axis = paired_vectors("cross", x1, x2, axis)

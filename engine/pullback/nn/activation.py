@@ -1,6 +1,5 @@
 """Activations."""
 
-import functools
 import math
 from typing import Any
 
@@ -66,7 +65,7 @@ def leaky_relu(x: Any, alpha: Any = 0.01) -> Tensor:
     >>> leaky_relu([-1.0, 2.0], alpha=3)
     Tensor([-3.,  2.], dtype=float32)
     """
-    if type(x) is Tensor and x._spec.inexact and type(alpha) is float:
+    if type(x) is Tensor and x._spec.wide and type(alpha) is float:
         return top().apply(leaky_relu_op, (x, convert.number(alpha, x._spec.dtype)), {})
     return leaky_relu_op(x, alpha)
 
@@ -80,12 +79,15 @@ def leaky_relu_bp(x: Any, dy: Any, alpha: Any = 0.01, *, out: Variable | None = 
         return leaky_relu_bp_op(x, dy, alpha)
     if not isinstance(out, Variable):
         raise TypeError(f"leaky_relu_bp: out must be a Variable, not {type(out).__name__}")
-    inputs: list[Any] = convert.promoted("leaky_relu_bp", x, dy, alpha, inexact=True, numbers=True)
+    inputs: list[Any]
+    inputs, dtype = convert.widened("leaky_relu_bp", x, dy, alpha, inexact=True, numbers=True)
     convert.one_device("leaky_relu_bp", [*inputs, out])
     if (shape := broadcast(*(each.shape for each in inputs))) != out.shape:
         raise ShapeError(f"leaky_relu_bp: out has shape {out.shape}, but the result {shape}")
-    if inputs[0].dtype is not out.dtype:
-        raise DtypeError(f"leaky_relu_bp: out is {out.dtype}, but the result {inputs[0].dtype}")
+    if dtype is not out.dtype:
+        raise DtypeError(f"leaky_relu_bp: out is {out.dtype}, but the result {dtype}")
+    if inputs[0].dtype is not dtype:
+        return out.assign(leaky_relu_bp_op(*inputs))
     # A read of `out` would count as someone else who can see its memory.
     inputs = [
         out if given is out else read for given, read in zip((x, dy, alpha), inputs, strict=True)
@@ -103,23 +105,9 @@ relu = unary(
 )
 
 
-def _widely(formula: Function) -> Function:
-    """The same formula, which takes half precision through float32 and rounds once."""
-
-    @functools.wraps(formula)
-    def wide(*args: Tensor, **named: Tensor) -> Any:
-        dtype = (*args, *named.values())[0].dtype
-        if dtype.itemsize >= float32.itemsize:
-            return formula(*args, **named)
-        args = tuple(x.astype(float32) for x in args)
-        return formula(*args, **{k: x.astype(float32) for k, x in named.items()}).astype(dtype)
-
-    return wide
-
-
 def _smooth(name: str, doc: str, formula: Function, slope: Function) -> Unary:
     """A formula may split at 0 to avoid overflow, since only the slope is ever differentiated."""
-    return unary(name, doc, _widely(slope), formula=_widely(formula), kinds="f")
+    return unary(name, doc, slope, formula=formula, kinds="f")
 
 
 def _tail(x: Tensor) -> Tensor:
@@ -207,9 +195,9 @@ def gelu(x: Any, approximate: bool = False) -> Tensor:
 elu_op = builtin(
     Elementwise(
         "elu",
-        _widely(lambda x, alpha: where(x > 0, x, alpha * expm1(x))),
+        lambda x, alpha: where(x > 0, x, alpha * expm1(x)),
         (
-            _widely(lambda x, alpha: where(x > 0, 1, alpha * exp(x))),
+            lambda x, alpha: where(x > 0, 1, alpha * exp(x)),
             lambda x: where(x > 0, 0, expm1(x)),
         ),
         samples=_leaky_samples(1),

@@ -23,14 +23,14 @@ def poincare_normalize(x: Any, axis: Any = -1, epsilon: Any = 1e-5) -> Tensor:
     name = "poincare_normalize"
     if isinstance(epsilon, int | float) and not 0 <= epsilon < 1:
         raise ValueError(f"{name}: epsilon must be at least 0 and below 1, not {epsilon}")
-    (x,) = convert.promoted(name, x, inexact=True)
+    (x,), dtype = convert.widened(name, x, inexact=True)
     if dtypes.KINDS[x.dtype] != "f":
         raise DtypeError(f"{name}: x has dtype {x.dtype}, but must be float")
     axes = tuple(as_axis(name, each, x.ndim) for each in as_ints(axis, f"{name}: the axis"))
     if not x.size:
-        return x._alias()
+        return x.astype(dtype)
     radius = 1 - convert.asarray(epsilon, x.dtype, beside=x, name=name)
     # Only its direction matters once a vector is outside, and its squares might overflow.
     x = x / maximum(abs(stop_gradient(x)).max(axis=axes, keepdims=True), 1)
     norm = sqrt((x * x).sum(axis=axes, keepdims=True))
-    return x * (radius / where(norm >= radius, norm, radius))
+    return convert.narrowed(x * (radius / where(norm >= radius, norm, radius)), dtype)

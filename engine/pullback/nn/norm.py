@@ -186,10 +186,18 @@ rescale_op = builtin(
         samples=lambda rng: [Sample(rng.normal(size=(3, 5)), *rng.normal(size=(3, 5)))],
     )
 )
+
+
+def _moving_average(old: Tensor, new: Tensor, momentum: Tensor) -> Tensor:
+    """In the dtype of `new`. A share of 0 drops even an infinity."""
+    kept = strong_multiply(1 - momentum, old.astype(new.dtype, copy=False))
+    return (kept + strong_multiply(momentum, new)).astype(old.dtype, copy=False)
+
+
 moving_average_op = builtin(
     Elementwise(
         "moving_average",
-        lambda old, new, momentum: (1 - momentum) * old + momentum * new,
+        _moving_average,
         samples=lambda rng: [Sample(*rng.normal(size=(2, 5)), 0.1)],
     )
 )
@@ -268,8 +276,10 @@ def batch_norm(
     y, mean, variance = _apply(batch_norm_op, (x, gain, bias), eps)
     if running is not None:
         for average, moment in zip(running, (mean, variance * (rows / (rows - 1))), strict=True):
-            share = momentum if type(momentum) is float else narrowed(momentum, average.dtype)
-            update([average], moving_average_op, average, narrowed(moment, average.dtype), share)
+            wide = dtypes.promote(average.dtype, dtypes.float32)
+            is_number = type(momentum) is float
+            share = convert.number(momentum, wide) if is_number else narrowed(momentum, wide)
+            update([average], moving_average_op, average, narrowed(moment, wide), share)
     return narrowed(y, dtype)
 
 

@@ -4,7 +4,7 @@ import numbers
 from typing import Any
 
 from pullback.core import convert
-from pullback.core.dtypes import KINDS, Dtype, float32
+from pullback.core.dtypes import KINDS, Dtype
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.weak import WeakFloat
 from pullback.errors import DtypeError, ShapeError
@@ -12,11 +12,10 @@ from pullback.errors import DtypeError, ShapeError
 
 def widened(name: str, *args: Any) -> tuple[list[Tensor], Dtype]:
     """The arguments as real floats of one dtype that is fit to compute in, and the result's."""
-    tensors = convert.promoted(name, *args, inexact=True)
-    dtype = tensors[0]._spec.dtype
+    tensors, dtype = convert.widened(name, *args, inexact=True)
     if KINDS[dtype] != "f":
         raise DtypeError(f"{name}: takes real numbers, not {dtype}")
-    return tensors if dtype.itemsize >= 4 else [x.astype(float32) for x in tensors], dtype
+    return tensors, dtype
 
 
 def narrowed(y: Tensor, dtype: Dtype) -> Tensor:

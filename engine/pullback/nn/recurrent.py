@@ -279,17 +279,19 @@ def lstm(
     """
     if state is not None and not (isinstance(state, tuple | list) and len(state) == 2):
         raise TypeError(f"lstm: state must be None or the pair (h, c), not {type(state).__name__}")
-    x, wi, wh, b, *initial = convert.promoted("lstm", x, wi, wh, b, *(state or ()), inexact=True)
+    tensors, dtype = convert.widened("lstm", x, wi, wh, b, *(state or ()), inexact=True)
+    x, wi, wh, b, *initial = tensors
     convert.one_device("lstm", (x, wi, wh, b, *initial))
     _check_shapes(x, wi, wh, b, *initial)
     h, c = initial or [filled_view(0, Spec.of((x.shape[1], len(wh)), x.dtype), x.device)] * 2
     mask = [] if lengths is None else [_active_steps(x, lengths)]
     if not len(x):
-        return filled_view(0, Spec.of((0, *h.shape), x.dtype), x.device), (h._alias(), c._alias())
+        nothing = filled_view(0, Spec.of((0, *h.shape), dtype), x.device)
+        return nothing, (h.astype(dtype), c.astype(dtype))
     if mask:  # or a NaN in the padding would reach the gradient of `wi`, as 0 * NaN
         x = where(mask[0][..., None], x, 0)
     z = product_with_bias("lstm", x, wi, b)
     hiddens, cells, _ = lstm_op(z, wh, h, c, *mask, reverse=bool(reverse), **precision_params(z))
     last = 0 if reverse else -1
     outputs = where(mask[0][..., None], hiddens, 0) if mask else hiddens
-    return outputs, (hiddens[last], cells[last])
+    return convert.narrowed((outputs, (hiddens[last], cells[last])), dtype)

@@ -10,6 +10,7 @@ from pullback import fft, linalg
 from pullback.core import convert
 from pullback.core.tensor import Tensor
 from pullback.numpy_api.table import FUNCTIONS, Function, at_least, implements
+from pullback.ops.halves import in_float32
 from pullback.ops.matmul import dot
 
 
@@ -29,6 +30,7 @@ def _diag(v: Tensor, k: int = 0) -> Tensor:
 
 
 @implements(np.outer)
+@in_float32
 def _outer(a: Any, b: Any) -> Tensor:
     a, b = convert.promoted("np.outer", a, b)
     return a.reshape(a.size, 1) * b.ravel()
@@ -40,6 +42,7 @@ def _vdot(a: Any, b: Any) -> Tensor:
 
 
 @implements(np.kron)
+@in_float32
 def _kron(a: Any, b: Any) -> Tensor:
     a, b = convert.promoted("np.kron", a, b)
     a, b = at_least(b.ndim, a), at_least(a.ndim, b)

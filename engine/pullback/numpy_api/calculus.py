@@ -12,6 +12,7 @@ from pullback.core.dtypes import real_part
 from pullback.core.spec import as_axes, as_axis
 from pullback.core.tensor import Operand, Tensor
 from pullback.numpy_api.table import FUNCTIONS, along, at_least, implements
+from pullback.ops.halves import in_float32
 
 # Up to this many taps, shifted products fuse with their neighbours and beat a convolution's kernel.
 MOST_SHIFTED_TAPS = 16
@@ -22,6 +23,7 @@ def _lined_up(line: Tensor, axis: int, ndim: int) -> Tensor:
 
 
 @implements(np.gradient)
+@in_float32
 def _gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
     f, *given = convert.operands("np.gradient", f, *spacings)
     if not f._spec.inexact:
@@ -85,6 +87,7 @@ def _ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Tensor:
 
 
 @implements(np.trapezoid)
+@in_float32
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
     y, spacing = convert.promoted("np.trapezoid", y, dx if x is None else x, inexact=True)
     axis = as_axis("np.trapezoid", axis, y.ndim)
@@ -97,6 +100,7 @@ def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Tensor:
 
 
 @implements(np.interp)
+@in_float32
 def _interp(
     x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None
 ) -> Tensor:
@@ -167,18 +171,21 @@ def _slid(signal: Tensor, taps: Tensor, mode: str) -> Tensor:
 
 
 @implements(np.convolve)
+@in_float32
 def _convolve(a: Any, v: Any, mode: str = "full") -> Tensor:
     taps, signal = sorted(_signals("np.convolve", a, v, mode), key=len)
     return _slid(signal, taps[::-1], mode)
 
 
 @implements(np.correlate)
+@in_float32
 def _correlate(a: Any, v: Any, mode: str = "valid") -> Tensor:
     a, v = _signals("np.correlate", a, v, mode)
     return _slid(a, pb.conj(v), mode) if len(a) >= len(v) else _slid(pb.conj(v), a, mode)[::-1]
 
 
 @implements(np.polyval)
+@in_float32
 def _polyval(p: Any, x: Any) -> Tensor:
     p, x = convert.promoted("np.polyval", p.coeffs if isinstance(p, np.poly1d) else p, x)
     y = pb.zeros_like(x)
@@ -218,6 +225,7 @@ def _polyfit(x: Any, y: Any, deg: int, *, w: Any = None) -> Tensor:
 
 
 @implements(np.sinc)
+@in_float32
 def _sinc(x: Tensor) -> Tensor:
     angle = x * math.pi
     # Near 0 the quotient's derivatives cancel to nothing, and the series is exact to rounding.
@@ -233,6 +241,7 @@ def _angle(z: Tensor, deg: bool = False) -> Tensor:
 
 
 @implements(np.unwrap)
+@in_float32
 def _unwrap(p: Any, discont: Any = None, axis: int = -1, *, period: Any = 2 * math.pi) -> Tensor:
     (p,) = convert.promoted("np.unwrap", p, inexact=True)
     steps = pb.diff(p, axis=axis)

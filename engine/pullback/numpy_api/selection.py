@@ -11,6 +11,7 @@ from pullback.core.spec import as_axis
 from pullback.core.tensor import Operand, Tensor
 from pullback.numpy_api.table import FUNCTIONS, Function, Lacking, implements, written
 from pullback.ops.arithmetic import from_parts
+from pullback.ops.halves import in_float32
 
 
 @implements(np.select)
@@ -79,6 +80,7 @@ def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = Non
 
 
 @implements(np.isclose)
+@in_float32
 def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Tensor:
     a, b = convert.promoted("np.isclose", a, b, inexact=True)
     close = ((abs(a - b) <= atol + rtol * abs(b)) & pb.isfinite(b)) | (a == b)
@@ -98,6 +100,7 @@ def _on_values(theirs: Function) -> Function:
 
 
 @implements(np.digitize)
+@in_float32
 def _digitize(x: Any, bins: Any, right: bool = False) -> Tensor:
     x, bins = convert.promoted("np.digitize", x, bins)
     side = "left" if right else "right"

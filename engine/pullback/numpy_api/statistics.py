@@ -7,11 +7,13 @@ import numpy as np
 
 import pullback as pb
 from pullback.core import convert
+from pullback.core.dtypes import is_half
 from pullback.core.spec import as_axes
 from pullback.core.tensor import Operand, Tensor
 from pullback.numpy_api.fallback import for_numpy
 from pullback.numpy_api.table import FUNCTIONS, Function, Lacking, at_least, cast, implements
 from pullback.ops.gather import scatter_add_op
+from pullback.ops.halves import in_float32
 
 
 def _reduction(ours: Function) -> Function:
@@ -57,8 +59,11 @@ def _mean(
 ) -> Tensor:
     if where is True:
         return pb.mean(cast(a, dtype), axis, keepdims=keepdims)
-    (kept,) = convert.promoted("np.mean", pb.where(where, cast(a, dtype), False), inexact=True)
-    return pb.sum(kept, axis, keepdims=keepdims) / _count(where, kept, axis, keepdims)
+    (kept,), found = convert.widened(
+        "np.mean", pb.where(where, cast(a, dtype), False), inexact=True
+    )
+    mean = pb.sum(kept, axis, keepdims=keepdims) / _count(where, kept, axis, keepdims)
+    return convert.narrowed(mean, found)
 
 
 def _count(mask: Any, like: Tensor, axis: Any, keepdims: bool) -> Tensor:
@@ -80,6 +85,10 @@ def _spread(ours: Function) -> Function:
         a, ddof = cast(a, dtype), ddof or correction
         if where is True:
             return ours(a, axis, correction=ddof, keepdims=keepdims)
+        if (half := getattr(a, "dtype", None)) is not None and is_half(half):
+            return spread(a, axis, pb.float32, ddof=ddof, keepdims=keepdims, where=where).astype(
+                half
+            )
         offsets = pb.where(where, abs(a - _mean(a, axis, keepdims=True, where=where)), 0)
         freedom = _count(where, offsets, axis, keepdims).astype(offsets.dtype) - ddof
         variance = pb.sum(offsets * offsets, axis, keepdims=keepdims) / pb.where(
@@ -116,6 +125,7 @@ def _extreme_without_nan(ours: Function, loser: float) -> Function:
 
 
 @implements(np.average)
+@in_float32
 def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = False) -> Tensor:
     if weights is None:
         return pb.mean(a, axis, keepdims=keepdims)
@@ -128,6 +138,7 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
 
 
 def _quantiles(name: str, whole: int) -> Function:
+    @in_float32
     def quantiles(
         a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
     ) -> Tensor:
@@ -160,6 +171,7 @@ def _quantiles(name: str, whole: int) -> Function:
 
 
 @implements(np.cov)
+@in_float32
 def _cov(
     m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: int | None = None
 ) -> Tensor:
@@ -174,6 +186,7 @@ def _cov(
 
 
 @implements(np.corrcoef)
+@in_float32
 def _corrcoef(x: Any, y: Any = None, rowvar: bool = True) -> Tensor:
     covariance = _cov(x, y, rowvar)
     if not covariance.ndim:

@@ -12,13 +12,16 @@ from pullback.core import convert
 from pullback.core.tensor import Tensor
 from pullback.numpy_api.table import Function, Lacking, cast, written
 from pullback.ops.gather import scatter_add_op
+from pullback.ops.halves import in_float32
 
 
+@in_float32
 def _cbrt(x: Any) -> Tensor:
     (x,) = convert.promoted("np.cbrt", x, inexact=True)
     return pb.copysign(abs(x) ** (1 / 3), x)
 
 
+@in_float32
 def _fmod(x1: Any, x2: Any) -> Tensor:
     x1, x2 = convert.promoted("np.fmod", x1, x2)
     # Negated, both are on the side of 0 where `%` is exact and truncates.
@@ -43,11 +46,13 @@ def _skipping_nan(choose: Function) -> Function:
     return chosen
 
 
+@in_float32
 def _matvec(x1: Any, x2: Any) -> Tensor:
     x1, x2 = convert.promoted("np.matvec", x1, x2)
     return (x1 @ x2[..., None])[..., 0]
 
 
+@in_float32
 def _vecmat(x1: Any, x2: Any) -> Tensor:
     x1, x2 = convert.promoted("np.vecmat", x1, x2)
     return (pb.conj(x1)[..., None, :] @ x2)[..., 0, :]
@@ -79,10 +84,10 @@ _CALLS[np.rad2deg] = _CALLS[np.degrees] = lambda x: x * (180 / math.pi)
 _SPECIAL: dict[str, Function] = {
     "erf": pb.erf,
     "erfc": pb.erfc,
-    "ndtr": lambda x: pb.erfc(x * -math.sqrt(0.5)) / 2,
+    "ndtr": in_float32(lambda x: pb.erfc(x * -math.sqrt(0.5)) / 2),
     "expit": lambda x: pb.nn.sigmoid(x),
     "log_expit": lambda x: pb.nn.log_sigmoid(x),
-    "logit": lambda x: pb.log(x) - pb.log1p(-x),
+    "logit": in_float32(lambda x: pb.log(x) - pb.log1p(-x)),
 }
 _REDUCTIONS: dict[object, Function] = {
     np.add: pb.sum,

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.core import dtypes
+from pullback.core import convert, dtypes
 from pullback.core.kernel import Kernel
 from pullback.core.op import Op
 from pullback.core.sample import Sample
@@ -113,9 +113,12 @@ def cumulative_prod(
     x: Any, /, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False
 ) -> Tensor:
     """The running product along an axis, starting from 1 if `include_initial`."""
-    return _scan(cumulative_prod_op, x, axis, dtype, 1 if include_initial else None)
+    (x,), dtype = convert.widened("cumulative_prod", accumulated("cumulative_prod", x, dtype))
+    products = _scan(cumulative_prod_op, x, axis, x.dtype, 1 if include_initial else None)
+    return convert.narrowed(products, dtype)
 
 
 def prod(x: Any, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
     """The product over these axes, by default all."""
-    return reduce_with(prod_op, accumulated("prod", x, dtype), axis, keepdims)
+    (x,), dtype = convert.widened("prod", accumulated("prod", x, dtype))
+    return convert.narrowed(reduce_with(prod_op, x, axis, keepdims), dtype)

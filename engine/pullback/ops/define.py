@@ -7,9 +7,10 @@ import numpy as np
 
 from pullback.core import convert
 from pullback.core.interpreter import NO_PARAMS, top
-from pullback.core.op import Function, Op
+from pullback.core.op import Function
 from pullback.core.sample import Sample
 from pullback.core.tensor import Tensor
+from pullback.core.variable import Variable
 from pullback.errors import ShapeError
 from pullback.ops.elementwise import Elementwise, Primitive, Slope
 from pullback.ops.registry import builtin
@@ -45,9 +46,9 @@ def unary(
     inexact = set(kinds) <= set("fc")
 
     def function(x: Any, /) -> Tensor:
-        if type(x) is not Tensor or (inexact and not x._spec.inexact):
-            (x,) = convert.promoted(name, x, inexact=inexact)
-        return top().apply(op, (x,), NO_PARAMS)
+        if type(x) is Tensor and (x._spec.wide or not (inexact or x._spec.inexact)):
+            return top().apply(op, (x,), NO_PARAMS)
+        return function(x._tensor()) if isinstance(x, Variable) else op._on((x,), inexact=inexact)
 
     return published(function, name, doc)
 
@@ -67,18 +68,20 @@ def binary(
 
     def function(x1: Any, x2: Any, /) -> Tensor:
         # The common cases, without the general conversion.
-        inputs: Sequence[Tensor] | None = None
         if type(x1) is Tensor:
             spec = x1._spec
             if type(x2) is Tensor:
-                if spec.dtype is x2._spec.dtype and (spec.inexact or not inexact):
-                    inputs = x1, x2
-            elif spec.inexact and (type(x2) is float or type(x2) is int):
-                inputs = x1, number(x2, spec.dtype)
-        elif type(x2) is Tensor and x2._spec.inexact and (type(x1) is float or type(x1) is int):
-            inputs = number(x1, x2._spec.dtype), x2
-        inputs = inputs or convert.promoted(name, x1, x2, inexact=inexact, numbers=True)
-        return top().apply(op, inputs, NO_PARAMS)
+                if spec.dtype is x2._spec.dtype and (spec.wide or not (inexact or spec.inexact)):
+                    return top().apply(op, (x1, x2), NO_PARAMS)
+            elif spec.wide and (type(x2) is float or type(x2) is int):
+                return top().apply(op, (x1, number(x2, spec.dtype)), NO_PARAMS)
+        elif type(x2) is Tensor and x2._spec.wide and (type(x1) is float or type(x1) is int):
+            return top().apply(op, (number(x1, x2._spec.dtype), x2), NO_PARAMS)
+        if isinstance(x1, Variable):
+            return function(x1._tensor(), x2)
+        if isinstance(x2, Variable):
+            return function(x1, x2._tensor())
+        return op._on((x1, x2), inexact=inexact)
 
     return published(function, name, doc)
 
@@ -91,7 +94,7 @@ def _record(
     formula: Function | None,
     samples: Callable[[Any], list[Sample]],
     options: dict[str, Any],
-) -> Op:
+) -> Elementwise:
     options = {"samples": samples, **options}
     if formula is None:
         return builtin(Primitive(name, inputs, kinds, slopes, **options))

@@ -13,6 +13,7 @@ from pullback.core.spec import Shape, as_axes, as_axis, broadcast
 from pullback.core.tensor import Tensor
 from pullback.errors import AxisError, DtypeError, ShapeError
 from pullback.ops.arithmetic import conj
+from pullback.ops.halves import in_float32
 from pullback.ops.matmul import matmul
 from pullback.ops.shape import moveaxis, permute_dims, reshape, squeeze
 
@@ -36,6 +37,7 @@ def _numbers(name: str, *operands: Any) -> list[Tensor]:
     return tensors
 
 
+@in_float32
 def einsum(subscripts: Any, /, *operands: Any) -> Tensor:
     """The sum of products of `operands` that the `subscripts` describe, as in NumPy.
 
@@ -225,6 +227,7 @@ def _contracted(a: _Term, b: _Term, kept: Collection[Label]) -> _Term:
     return _Term(reshape(product, [sizes[label] for label in labels]), labels)
 
 
+@in_float32
 def tensordot(x1: Any, x2: Any, /, axes: int | Sequence[Any] = 2) -> Tensor:
     """The sum of products over the last `axes` axes of x1 and the first of x2.
 
@@ -261,6 +264,7 @@ def paired_vectors(name: str, x1: Any, x2: Any, axis: int) -> tuple[Tensor, Tens
     return moveaxis(a, axis, -1), moveaxis(b, axis, -1), axis
 
 
+@in_float32
 def vecdot(x1: Any, x2: Any, /, *, axis: int = -1) -> Tensor:
     """sum(conj(x1) * x2) along an axis. The other axes broadcast."""
     a, b, _ = paired_vectors("vecdot", x1, x2, axis)

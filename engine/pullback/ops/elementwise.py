@@ -42,6 +42,8 @@ class Elementwise(Op):
     _has_reference = _trusted = True
     # Whether it multiplies its first input, with a strong zero, by a function of the others.
     _is_chain_rule = False
+    # Whether float32 would change nothing for inputs that are all halves.
+    _exact_in_halves = False
 
     def __init__(
         self,
@@ -81,8 +83,14 @@ class Elementwise(Op):
                 raise TypeError(f"{self.name}: {error}") from None
             bound.apply_defaults()
             inputs = tuple(bound.arguments.values())
-        tensors = convert.promoted(self.name, *inputs, inexact=True, numbers=True)
-        return top().apply(self, tensors, NO_PARAMS)
+        return self._on(inputs, inexact=True)
+
+    def _on(self, args: Sequence[Any], *, inexact: bool) -> Any:
+        """On what a user passed. Halves compute in float32, slopes too, and round once."""
+        tensors, dtype = convert.widened(
+            self.name, *args, inexact=inexact, numbers=True, only_mixed=self._exact_in_halves
+        )
+        return convert.narrowed(top().apply(self, tensors, NO_PARAMS), dtype)
 
     def formula(self, specs: Sequence[Spec], params: Params) -> Formula:
         key = (*(spec.dtype for spec in specs), *params.items())
@@ -160,7 +168,7 @@ def elementwise(
     Args:
         name: Shown in errors, graphs and profiles.
         formula: A function in elementwise ops. Its parameters, keywords too, are the op's inputs,
-            which broadcast and are promoted to one float dtype.
+            which broadcast and are promoted to one float dtype. Halves reach it as float32.
         slopes: The derivative by each input in turn: a number, or a function that names the
             parameters of `formula` that it needs, and `out` for the result. If it also names `dy`,
             it gives the slope times `dy`. Without slopes, the formula is differentiated op by op.
@@ -275,6 +283,7 @@ class Primitive(Elementwise):
         super().__init__(name, stub, slopes, samples=samples)
         self.primitive, self.kinds, self._result = primitive or name, kinds, result
         self.composition = None
+        self._exact_in_halves = not any(slope._is_factor for slope in self._slopes)
 
     def __call__(self, *inputs: Any, **params: Any) -> Any:
         return Op.__call__(self, *inputs, **params)

@@ -100,9 +100,13 @@ matmul_op: Op = builtin(
 
 
 def product_with_bias(name: str, x1: Any, x2: Any, *bias: Any) -> Tensor:
-    a, b, *offsets = tensors = convert.promoted(name, x1, x2, *bias)
+    tensors, dtype = convert.widened(name, x1, x2, *bias, only_mixed=True)
+    return convert.narrowed(_product(name, *tensors), dtype)
+
+
+def _product(name: str, a: Tensor, b: Tensor, *offsets: Tensor) -> Tensor:
     if a._spec.ndim == 2 == b._spec.ndim and a._spec.shape[1] == b._spec.shape[0]:
-        return top().apply(matmul_op, tensors, precision_params(a, b))
+        return top().apply(matmul_op, (a, b, *offsets), precision_params(a, b))
     if not a.ndim or not b.ndim or a.shape[-1] != b.shape[-min(b.ndim, 2)]:
         raise ShapeError(f"{name}: {_mismatch(a, b)}")
     params = precision_params(a, b)
@@ -118,14 +122,18 @@ def product_with_bias(name: str, x1: Any, x2: Any, *bias: Any) -> Tensor:
 
 def dot(a: Any, b: Any, /) -> Tensor:
     """NumPy's `dot`: sums over the last axis of `a` and the last but one of `b`."""
-    a, b = convert.promoted("dot", a, b)
+    tensors, dtype = convert.widened("dot", a, b, only_mixed=True)
+    return convert.narrowed(_dot(*tensors), dtype)
+
+
+def _dot(a: Tensor, b: Tensor) -> Tensor:
     if not a.ndim or not b.ndim:
         return a * b
     if b.ndim <= 2:
-        return product_with_bias("dot", a, b)
+        return _product("dot", a, b)
     rest = (*b.shape[:-2], b.shape[-1])
     wide = reshape(moveaxis(b, -2, 0), (b.shape[-2], math.prod(rest)))
-    return reshape(product_with_bias("dot", a, wide), (*a.shape[:-1], *rest))
+    return reshape(_product("dot", a, wide), (*a.shape[:-1], *rest))
 
 
 def matmul(x1: Any, x2: Any, /) -> Tensor:

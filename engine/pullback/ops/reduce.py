@@ -102,9 +102,10 @@ def _sum_backward(dy: Tensor, x: Spec, *, axes: Shape, keepdims: bool) -> Tensor
 
 
 def _extremum_backward(dy: Tensor, x: Tensor, *, out: Tensor, axes: Shape, **_: Any) -> Tensor:
-    winners = ((x == with_axes_kept(out, x, axes)) | isnan(x)).astype(x.dtype)
+    wide = dtypes.promote(x.dtype, dtypes.float32)  # a half cannot count the ties
+    winners = ((x == with_axes_kept(out, x, axes)) | isnan(x)).astype(wide)
     share = with_axes_kept(dy, x, axes) / sum(winners, axes, keepdims=True)
-    return strong_multiply(winners, share)
+    return convert.narrowed(strong_multiply(winners, share), x.dtype)
 
 
 sum_op = reduction(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from pullback.core import convert
-from pullback.core.dtypes import KINDS
+from pullback.core.dtypes import KINDS, float32, is_half
 from pullback.core.sample import Sample
 from pullback.core.tensor import Tensor
 from pullback.ops.arithmetic import from_parts, imag, real, sign, where
@@ -42,13 +42,18 @@ copysign = binary(
     (lambda x1, x2: where(signbit(x2), -sign(x1), sign(x1)), 0),
     kinds="f",
 )
-nextafter = binary(
+_nextafter = binary(
     "nextafter",
-    "The next float after x1, towards x2.",
+    "",
     (1, 0),
     kinds="f",
     samples=lambda rng: [Sample(*rng.uniform(-3, 3, (2, 3, 37)))],
 )
+
+
+def nextafter(x1: Any, x2: Any, /) -> Tensor:
+    """The next float after x1, towards x2."""
+    return _nextafter(*convert.promoted("nextafter", x1, x2, inexact=True, numbers=True))
 
 
 def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
@@ -57,6 +62,8 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
     `min` and `max` broadcast with x, and None sets no limit. A float limit makes integers floats.
     """
     x = convert.tensor("clip", x)
+    if is_half(x.dtype):
+        return clip(x.astype(float32), min, max).astype(x.dtype)
     if not x._spec.inexact:  # only a float limit changes the dtype
         given = [limit for limit in (min, max) if limit is not None]
         if any(convert.tensor("clip", limit)._spec.inexact for limit in given):

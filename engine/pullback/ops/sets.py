@@ -78,7 +78,7 @@ def nonzero(x: Any, /) -> tuple[Tensor, ...]:
 
 def isin(x1: Any, x2: Any, /, *, invert: bool = False) -> Tensor:
     """Whether each element of x1 is somewhere in x2, or with `invert` nowhere."""
-    values, table = convert.promoted("isin", x1, x2)
+    (values, table), _ = convert.widened("isin", x1, x2, only_mixed=True)
     table = reshape(table, table.size)
     if KINDS[table.dtype] == "c" or not table.size:  # nothing to put in order
         found = any_of(expand_dims(values, -1) == table, -1)

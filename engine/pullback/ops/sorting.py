@@ -120,5 +120,5 @@ def searchsorted(x1: Any, x2: Any, /, *, side: str = "left", sorter: Any = None)
 
     It goes before the elements that equal it if `side` is "left", and after them if it is "right".
     """
-    table, values = convert.promoted("searchsorted", x1, x2)
+    (table, values), _ = convert.widened("searchsorted", x1, x2, only_mixed=True)
     return searchsorted_op(table if sorter is None else take(table, sorter), values, side=side)

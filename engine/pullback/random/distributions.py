@@ -64,7 +64,8 @@ def uniform(
         return u.astype(dtype)
     ends = [x if convert.is_scalar(x) else convert.asarray(x, u.dtype, home) for x in (low, high)]
     spread = (ends[0] + u * (ends[1] - ends[0])).astype(dtype)
-    return where(spread == ends[1], ends[0], spread).astype(dtype)
+    last = convert.scalar(name, high, dtype) if convert.is_scalar(high) else ends[1].astype(dtype)
+    return where(spread == last, ends[0], spread).astype(dtype)
 
 
 def integers(

@@ -29,11 +29,11 @@ def max_pool2d_bp(dy: Array, argmax: Array, *, window: Window, image: Pair) -> A
     """Each pixel gets the sum of `dy` over the windows that hold it and whose argmax names it."""
     xp = namespace(dy)
     shape = (*image, dy.shape[3])
-    dx = xp.zeros((dy.shape[0], *shape), dy.dtype)
+    dx = xp.zeros((dy.shape[0], *shape), _sum_dtype(dy))
     index = xp.arange(math.prod(shape), dtype="int64").reshape(1, *shape)
     for _, outputs, inputs in window.taps(*image):
         dx[inputs] += xp.where(argmax[outputs] == index[inputs], dy[outputs], 0)
-    return dx
+    return dx.astype(dy.dtype, copy=False)
 
 
 def avg_pool2d(x: Array, *, window: Window, count_include_pad: bool) -> Array:
