@@ -63,7 +63,7 @@ class GPT2:
             keys[:, places], values[:, places] = k, v
             new_cache.append((keys, values))
             seen = pb.arange(keys.shape[1]) <= places[:, None]
-            attended = nn.attention(q, keys, values, mask=seen).reshape(x.shape)
+            attended = nn.attention(q, keys, values, mask=seen[None, None]).reshape(x.shape)
             x += self.linear(f"{layer}.attn.c_proj", attended)
             hidden = self.linear(f"{layer}.mlp.c_fc", self.norm(f"{layer}.ln_2", x))
             x += self.linear(f"{layer}.mlp.c_proj", nn.gelu(hidden, approximate=True))

@@ -35,7 +35,7 @@ def both_passes(q, k, v, dy, **options):
         (9, 75, None, True, None),
         (75, 9, None, True, 0.1),
         (33, 67, (67,), False, -0.3),
-        (33, 67, (2, 33, 67), True, None),
+        (33, 67, (1, 2, 33, 67), True, None),
     ],
 )
 def test_against_torch(kernels, queries, keys, mask, causal, scale):
@@ -174,3 +174,23 @@ def test_memory_is_linear_with_a_broadcast_mask():
 def test_bad_arguments(change, error, message):
     with pytest.raises(error, match=f"^attention: .*{message}"):
         attention(**dict.fromkeys("qkv", np.ones((1, 3, 2, 4))) | change)
+
+
+@pytest.mark.parametrize(
+    ("shape", "cause"),
+    [((3, 5), "queries"), ((3, 1), "queries"), ((3, 3, 5), "heads"), ((3, 1, 5), "heads")],
+)
+def test_a_mask_whose_first_axis_may_be_the_batch_is_refused(shape, cause):
+    q, k, x, context = normal((3, 3, 3, 2), (3, 5, 3, 2), (3, 3, 6), (3, 5, 6))
+    layer = pb.nn.MultiHeadAttention(6, 3)
+    for f in lambda mask: attention(q, k, k, mask), lambda mask: layer(x, context, mask=mask):
+        for call in f, pb.jit(f):
+            with pytest.raises(pb.ShapeError, match=f"ambiguous.*{cause} are both 3"):
+                call(np.ones(shape, bool))
+
+
+@pytest.mark.parametrize(("batch", "axes"), [(2, 2), (1, 2), (3, 3), (3, 4)])
+def test_a_mask_of_queries_and_keys_serves_wherever_it_is_clear(batch, axes):
+    q, k, v = normal(*[(batch, 3, 3, 2)] * 3)
+    mask = np.tri(3, dtype=bool)[(None,) * (axes - 2)]
+    np.testing.assert_allclose(attention(q, k, v, mask), attention(q, k, v, causal=True), 1e-6)

@@ -98,6 +98,52 @@ def test_an_lstm_keeps_its_precision(transform, inside, outside):
     assert seen == {inside}
 
 
+@pb.custom_gradient
+def custom_product(a, b):
+    return a @ b, lambda dy: (dy @ b.mT, a.mT @ dy)
+
+
+def product_spec(a, b):
+    return a.replace((a.shape[0], b.shape[1]))
+
+
+OWN_PRODUCTS = {
+    "custom gradient": custom_product,
+    "composition": pb.Op("composed", product_spec, composition=pb.matmul),
+}
+
+
+@pytest.mark.parametrize(("inside", "outside"), [("bfloat16", "full"), ("full", "tf32")])
+@pytest.mark.parametrize("transform", ["grad", "second", "jvp", "jit", "grad of jit"])
+@pytest.mark.parametrize("case", OWN_PRODUCTS)
+def test_a_users_product_keeps_its_precision(case, transform, inside, outside):
+    a, b = (pb.asarray(normal(*shape), device="cuda-sim") for shape in [(3, 4), (4, 5)])
+    with precisions_seen() as seen, pb.precision(outside):
+        TRANSFORMS[transform](at(inside, OWN_PRODUCTS[case]), a, b)
+    assert seen == {inside}
+
+
+RULED = pb.Op(
+    "ruled",
+    product_spec,
+    reference=lambda a, b: a @ b,
+    backward=lambda dy, a, b: (dy @ b.T, a.T @ dy),
+)
+
+
+@pytest.mark.parametrize("transform", ["grad", "second", "jvp", "jit", "grad of jit"])
+@pytest.mark.parametrize(
+    ("f", "shapes"),
+    [(RULED, [(3, 4), (4, 5)]), (lambda q, k: nn.attention(q, k, k), [(1, 3, 1, 4)] * 2)],
+    ids=["own op", "attention"],
+)
+def test_a_rule_does_not_take_the_precision_of_the_block_that_it_runs_in(f, shapes, transform):
+    a, b = (pb.asarray(normal(*shape), device="cuda-sim") for shape in shapes)
+    with precisions_seen() as seen, pb.precision("bfloat16"):
+        TRANSFORMS[transform](at("full", f), a, b)
+    assert seen <= {"full"}
+
+
 def test_the_recurrence_rounds_its_weights():
     def f(h, wh):
         x, wi = pb.zeros((1, 3, 1)), pb.zeros((1, 8))

@@ -17,7 +17,7 @@ from pullback.ops import batching
 from pullback.ops.arithmetic import where
 from pullback.ops.creation import arange
 from pullback.ops.exponential import exp, log
-from pullback.ops.precision import precision_params
+from pullback.ops.precision import in_full_precision, precision_params
 from pullback.ops.registry import builtin, tuned
 from pullback.ops.shape import matrix_transpose, permute_dims
 from pullback_kernels.attention import reference
@@ -102,6 +102,7 @@ def _masked(scores: Tensor, fill: float, mask: Tensor | None, causal: bool) -> T
     return scores if mask is None else where(mask, scores, fill)
 
 
+@in_full_precision
 def _composition(
     q: Tensor,
     k: Tensor,
@@ -123,6 +124,7 @@ def _composition(
     return _swap_time_and_head(weights @ _finite(v) / total), (peak + log(total))[..., 0]
 
 
+@in_full_precision
 def _bp_composition(
     *inputs: Tensor, causal: bool, scale: float, precision: str = "full"
 ) -> tuple[Tensor, ...]:
@@ -237,7 +239,8 @@ def attention(
         q: (batch, queries, head, depth).
         k: (batch, keys, head, depth).
         v: (batch, keys, head, value depth). The result is (batch, queries, head, value depth).
-        mask: Booleans that broadcast to (batch, head, queries, keys). True means attend.
+        mask: Booleans that broadcast to (batch, head, queries, keys). True means attend. If it
+            has two or three axes and the first could also be the batch, that is an error.
         causal: Whether query i attends only to keys 0 to i, within the mask if there is one. As in
             PyTorch, the first query lines up with the first key when the lengths differ. So
             queries that go on from cached keys need a mask instead.
@@ -249,10 +252,7 @@ def attention(
     """
     if not isinstance(causal, bool | np.bool_):
         raise TypeError(f"attention: causal must be True or False, not {causal!r}")
-    q, k, v = convert.promoted("attention", q, k, v, inexact=True)
-    dtype = q.dtype
-    if dtype.itemsize < 4:
-        q, k, v = (x.astype(dtypes.float32) for x in (q, k, v))
+    (q, k, v), dtype = convert.widened("attention", q, k, v, inexact=True)
     if scale is None:
         scale = max(math.prod(q.shape[-1:]), 1) ** -0.5
     elif not isinstance(scale, numbers.Real):
@@ -262,10 +262,27 @@ def attention(
     masks = []
     if mask is not None:
         mask = convert.index("attention", mask, q)
+        _refuse_ambiguous(mask, q)
         masks.append(mask.reshape((*[1] * (4 - mask.ndim), *mask.shape)))
     params = {"causal": bool(causal), "scale": float(scale), **precision_params(q, k, v)}
     y, _ = attention_op(q, k, v, *masks, **params)
-    return y if y.dtype is dtype else y.astype(dtype)
+    return convert.narrowed(y, dtype)
+
+
+def _refuse_ambiguous(mask: Tensor, q: Tensor) -> None:
+    """Broadcasting reads a short mask's first axis as queries or heads, but it may be the batch."""
+    if q.ndim != 4 or mask.ndim not in (2, 3):
+        return
+    if not 1 < len(mask) == len(q) == q.shape[mask.ndim - 1]:
+        return
+    if mask.ndim == 2:
+        readings = "(batch, key) as mask[:, None, None], or (query, key) as mask[None, None]"
+    else:
+        readings = "(batch, query, key) as mask[:, None], or (head, query, key) as mask[None]"
+    raise ShapeError(
+        f"attention: a mask of shape {mask.shape} is ambiguous, since the batch and the number of "
+        f"{'queries' if mask.ndim == 2 else 'heads'} are both {len(q)}. Give {readings}"
+    )
 
 
 def _traced_scale(scale: Any, q: Tensor) -> Tensor:

@@ -88,7 +88,8 @@ class MultiHeadAttention(Module):
     ) -> Tensor:
         """`mask` broadcasts to (batch, head, query, key), and true means attend.
 
-        So a (batch, key) mask of the tokens that are not padding goes in as `mask[:, None, None]`.
+        So a (batch, key) mask of the tokens that are not padding goes in as `mask[:, None, None]`,
+        and a (query, key) mask as `mask[None, None]`.
         """
         context = x if context is None else context
         q = self._heads("x", x, self.query)

@@ -60,7 +60,7 @@ def attention(
         # Only the keys with the largest bias get any weight. If that is huge, as when all are
         # masked, it absorbs their scores and they share the weight evenly, as for a query of 0.
         peak = pb.stop_gradient(bias).max(axis=-1, keepdims=True)
-        mask = bias == peak
+        mask = (bias == peak)[(None,) * (4 - bias.ndim)]
         live = (peak == 0).reshape((1,) * (4 - peak.ndim) + peak.shape)
     q, k, v = q.swapaxes(1, 2), pb.moveaxis(k, 3, 1), v.swapaxes(1, 2)
     if mask is not None:

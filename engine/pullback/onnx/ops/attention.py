@@ -69,6 +69,7 @@ def attention(
         k, v = (pb.repeat(x, q.shape[1] // x.shape[1], axis=1) for x in (k, v))
     scale = q.shape[3] ** -0.5 if scale is None else scale
     if bias is None and softcap <= 0 and outputs < 4:
+        seen = None if seen is None else seen[(None,) * (4 - seen.ndim)]
         y = nn.attention(q.swapaxes(1, 2), k.swapaxes(1, 2), v.swapaxes(1, 2), seen, scale=scale)
         return _joined_like(y.swapaxes(1, 2), query), *present
     scores = widened(q) * scale @ widened(k).mT
