@@ -26,7 +26,7 @@ class Spec:
     Spec((6,), float32)
     """
 
-    __slots__ = ("__weakref__", "dtype", "inexact", "ndim", "shape", "size", "wide")
+    __slots__ = ("__weakref__", "_wide", "dtype", "inexact", "ndim", "shape", "size")
 
     shape: Shape
     dtype: Dtype
@@ -35,7 +35,7 @@ class Spec:
     # Whether the dtype is float or complex, and so can have a gradient.
     inexact: bool
     # Whether it is also at least float32, and so fit to compute in.
-    wide: bool
+    _wide: bool
 
     # Equal specs are one object, so the caches that they key hash them by identity.
     def __new__(cls, shape: ShapeLike, dtype: Any = "float32") -> Spec:
@@ -50,7 +50,7 @@ class Spec:
             dtype = as_dtype(dtype)
             inexact = is_inexact(dtype)
             wide = inexact and dtype.itemsize >= 4
-            values = dtype, inexact, len(shape), shape, math.prod(shape), wide
+            values = wide, dtype, inexact, len(shape), shape, math.prod(shape)
             for name, value in zip(cls.__slots__[1:], values, strict=True):
                 object.__setattr__(found, name, value)
             with _interning:

@@ -65,7 +65,7 @@ def leaky_relu(x: Any, alpha: Any = 0.01) -> Tensor:
     >>> leaky_relu([-1.0, 2.0], alpha=3)
     Tensor([-3.,  2.], dtype=float32)
     """
-    if type(x) is Tensor and x._spec.wide and type(alpha) is float:
+    if type(x) is Tensor and x._spec._wide and type(alpha) is float:
         return top().apply(leaky_relu_op, (x, convert.number(alpha, x._spec.dtype)), {})
     return leaky_relu_op(x, alpha)
 

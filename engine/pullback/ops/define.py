@@ -46,7 +46,7 @@ def unary(
     inexact = set(kinds) <= set("fc")
 
     def function(x: Any, /) -> Tensor:
-        if type(x) is Tensor and (x._spec.wide or not (inexact or x._spec.inexact)):
+        if type(x) is Tensor and (x._spec._wide or not (inexact or x._spec.inexact)):
             return top().apply(op, (x,), NO_PARAMS)
         return function(x._tensor()) if isinstance(x, Variable) else op._on((x,), inexact=inexact)
 
@@ -71,11 +71,11 @@ def binary(
         if type(x1) is Tensor:
             spec = x1._spec
             if type(x2) is Tensor:
-                if spec.dtype is x2._spec.dtype and (spec.wide or not (inexact or spec.inexact)):
+                if spec.dtype is x2._spec.dtype and (spec._wide or not (inexact or spec.inexact)):
                     return top().apply(op, (x1, x2), NO_PARAMS)
-            elif spec.wide and (type(x2) is float or type(x2) is int):
+            elif spec._wide and (type(x2) is float or type(x2) is int):
                 return top().apply(op, (x1, number(x2, spec.dtype)), NO_PARAMS)
-        elif type(x2) is Tensor and x2._spec.wide and (type(x1) is float or type(x1) is int):
+        elif type(x2) is Tensor and x2._spec._wide and (type(x1) is float or type(x1) is int):
             return top().apply(op, (number(x1, x2._spec.dtype), x2), NO_PARAMS)
         if isinstance(x1, Variable):
             return function(x1._tensor(), x2)
