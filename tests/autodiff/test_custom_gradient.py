@@ -106,3 +106,127 @@ def test_a_gradient_that_is_not_given_is_an_error():
 def test_malformed(f, error, message):
     with pytest.raises(error, match=message):
         pb.grad(pb.custom_gradient(f))([1.0, 2.0])
+
+
+def bisected_root(a):
+    """Its ops have another slope than the square root that they find."""
+    low, high = a * 0, a + 1
+    for _ in range(48):
+        middle = (low + high) / 2
+        below = middle * middle < a
+        low, high = pb.where(below, middle, low), pb.where(below, high, middle)
+    return middle
+
+
+@pb.custom_gradient
+def doubled(x):
+    return pb.stop_gradient(2 * x), lambda dy: 2 * dy
+
+
+def uses_the_result(a):
+    r = bisected_root(a)
+    return r, lambda dy: dy / (2 * r)
+
+
+def uses_what_follows_from_the_result(a):
+    r = pb.stop_gradient(pb.sqrt(a))
+    slope = pb.jit(pb.multiply)(r, 1 / a) / 2
+    return r, lambda dy: dy * slope
+
+
+def uses_another_custom_gradient(a):
+    r = pb.stop_gradient(pb.sqrt(a))
+    twice = doubled(r)
+    return r, lambda dy: dy / twice
+
+
+def uses_the_result_in_another_shape(a):
+    r = pb.stop_gradient(pb.sqrt(a)).reshape(1, 1)
+    return r.reshape(()), lambda dy: dy / (2 * r[0, 0])
+
+
+def uses_the_result_in_a_branch(a):
+    r = pb.stop_gradient(pb.sqrt(a))
+    return r, lambda dy: pb.cond(r > 0, lambda: dy / (2 * r), lambda: dy)
+
+
+def uses_an_earlier_value(a):
+    log = pb.log(a)
+    return pb.floor(pb.exp(log / 2)), lambda dy: dy * pb.exp(-log / 2) / 2
+
+
+def forward(f):
+    return lambda x: pb.jvp(f, (x,), (pb.ones_like(x),))[1]
+
+
+def on_a_persistent_tape(f):
+    def second(x):
+        with pb.Tape(persistent=True) as tape:
+            tape.watch(x)
+            slope = tape.gradient(f(x), x)
+        return tape.gradient(slope, x)
+
+    return second
+
+
+SECOND = {
+    "reverse twice": lambda f: pb.grad(pb.grad(f)),
+    "forward over reverse": lambda f: forward(pb.grad(f)),
+    "reverse over forward": lambda f: pb.grad(forward(f)),
+    "forward twice": lambda f: forward(forward(f)),
+    "hessian": pb.hessian,
+    "one tape": on_a_persistent_tape,
+    "jit outside": lambda f: pb.jit(pb.grad(pb.grad(f))),
+    "jit between": lambda f: pb.grad(pb.jit(pb.grad(f))),
+    "jit inside": lambda f: forward(pb.grad(pb.jit(f))),
+    "vmap outside": lambda f: lambda x: pb.vmap(pb.grad(pb.grad(f)))(pb.stack([x, x + 1]))[0],
+    "vmap inside": lambda f: pb.grad(pb.grad(lambda x: pb.vmap(f)(pb.stack([x, x + 1]))[0])),
+    "checkpoint": lambda f: pb.grad(pb.grad(pb.checkpoint(f))),
+    "in a loop": lambda f: pb.jit(
+        pb.grad(pb.grad(lambda x: pb.scan(lambda y, _: (f(y), None), x, length=1)[0]))
+    ),
+}
+ROOTS = [
+    uses_the_result,
+    uses_what_follows_from_the_result,
+    uses_another_custom_gradient,
+    uses_the_result_in_another_shape,
+    uses_the_result_in_a_branch,
+    uses_an_earlier_value,
+]
+
+
+@pytest.mark.parametrize("way", SECOND)
+@pytest.mark.parametrize("f", ROOTS)
+def test_higher_derivatives_follow_the_rule_through_its_result(f, way):
+    second, x = SECOND[way](pb.custom_gradient(f)), pb.asarray(np.array(3.0))
+    with pb.kernels("reference"):
+        np.testing.assert_allclose(second(x).item(), -(3**-1.5) / 4, 1e-10)
+        if f is not uses_the_result:  # which takes long
+            for third in pb.grad(second), forward(second):
+                np.testing.assert_allclose(third(x).item(), 3 * 3**-2.5 / 8, 1e-10)
+
+
+@pytest.mark.parametrize("pack", [tuple, pb.stack])
+def test_several_results_that_the_backward_uses(pack):
+    @pb.custom_gradient
+    def sine_and_cosine(x):
+        s, c = pb.stop_gradient((pb.sin(x), pb.cos(x)))
+        return pack([s, c]), lambda dys: dys[0] * c - dys[1] * s
+
+    pb.check_gradients(sine_and_cosine, np.array([0.3, 2.0]), order=3)
+
+
+def test_an_argument_that_is_handed_back_is_still_the_argument():
+    scaled = pb.custom_gradient(lambda x: (x, lambda dy: dy * x))
+    assert pb.grad(pb.grad(scaled))(3.0).item() == 1
+
+
+def test_a_result_that_the_backward_takes_to_numpy_has_no_second_derivative():
+    @pb.custom_gradient
+    def exp(x):
+        y = pb.exp(pb.stop_gradient(x))
+        return y, lambda dy: dy * y.numpy()
+
+    with pytest.raises(pb.DerivativeError, match="cannot be differentiated again"):
+        pb.grad(pb.grad(exp))(1.0)

@@ -1,5 +1,6 @@
 """Functions that state their own gradient."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Sequence
@@ -8,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from pullback.autodiff.capture import Capture
+from pullback.autodiff.own_results import Log, OwnResults
 from pullback.autodiff.reverse import as_tensors, is_list_of_numbers
 from pullback.core import convert, tree
 from pullback.core.gradients import checked_gradients
-from pullback.core.interpreter import Rule, top
+from pullback.core.interpreter import Rule, stack, top
 from pullback.core.tensor import Operand, Tensor
 from pullback.errors import DerivativeError
 from pullback.ops.creation import filled_view
@@ -51,7 +53,8 @@ def custom_gradient(f: Function) -> Function:
     >>> pb.grad(lambda x: 5 * clip_gradient(x))(1.0)
     Tensor(1., dtype=float32)
 
-    If both parts are written in Pullback's ops, every other derivative follows from them.
+    If both parts are written in Pullback's ops, every other derivative follows from them. Where
+    `backward` uses `value`, they follow `backward` through it too.
     """
     name = getattr(f, "__name__", "custom_gradient")
 
@@ -60,14 +63,18 @@ def custom_gradient(f: Function) -> Function:
         inside = _Inside()  # made first, so that the arguments do not count as from outside
         args = _own_tensors(name, args)
         arguments = [x._alias() for x in tree.leaves(args) if isinstance(x, Tensor)]
-        with inside:
+        # A log holds every value, so it is kept only where a second derivative may be taken.
+        log = Log() if sum(each.derivatives for each in stack()) > 1 else None
+        with inside, log or contextlib.nullcontext():
             returned = f(*args, **kwargs)
             if not (isinstance(returned, tuple) and len(returned) == 2 and callable(returned[1])):
                 raise TypeError(f"{name}: a custom gradient must return (value, backward)")
             value = _placed(name, returned[0], arguments)
             inside.note(tree.leaves(value))
         inputs = [*arguments, *inside.followed()]
-        rule = CustomRule(name, _Backward(name, returned[1], args, value, inputs, inside.detached))
+        own = None if log is None else OwnResults(log.calls, inputs, tree.leaves(value))
+        backward = _Backward(name, returned[1], args, value, inputs, inside.detached, own)
+        rule = CustomRule(name, backward)
         rule.call, rule.arguments = lambda *xs: call(*_with_tensors(args, xs), **kwargs), arguments
         rule.first_id = inside.first_id
         return tree.rebuild(value, top().attach(tree.leaves(value), inputs, rule))
@@ -111,10 +118,11 @@ class _Backward:
         value: Any,
         inputs: Sequence[Tensor],
         detached: bool,
+        own: OwnResults | None,
     ) -> None:
         self.name, self.backward, self.args = name, backward, args
         self.structure = tree.map_leaves(lambda _: 0, value)
-        self.inputs, self.detached = inputs, detached
+        self.inputs, self.detached, self.own = inputs, detached, own
 
     def __call__(self, dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
         given = [isinstance(x, Tensor) for x in tree.leaves(self.args)]
@@ -124,13 +132,11 @@ class _Backward:
                 f"{self.name}: uses a variable or tensor that is being differentiated, but is not "
                 "a positional argument, so its backward cannot give that gradient. Make it one"
             )
+        rule = Rule(self.name, functools.partial(self._gradients, given))
+        if self.own is not None and any(map(top().follows, self.inputs)):
+            rule = self.own.under(Rule(self.name, self), self.inputs).around(rule)
         with _Inside() as inside:
-            dy = tree.rebuild(self.structure, [d if d is None else d._alias() for d in dys])
-            results = self.backward(*dy) if self._takes_each(dy) else self.backward(dy)
-            found = [
-                g for g, is_tensor in zip(self._flat(results), given, strict=True) if is_tensor
-            ]
-            gradients = checked_gradients(self.name, found, self.inputs[:count], dys, wanted)
+            gradients = rule.pull(dys, wanted)
         # What went through NumPy has lost its dependence, which must not pass for zero.
         lost = [*self.inputs] * (self.detached or inside.detached) + tree.leaves(
             dys
@@ -138,6 +144,15 @@ class _Backward:
         if any(map(top().follows, lost)):
             gradients = [g if g is None else g + self._refusal(g, lost) for g in gradients]
         return [*gradients, *[None] * (len(self.inputs) - count)]
+
+    def _gradients(
+        self, given: Sequence[bool], dys: Any, wanted: Sequence[bool]
+    ) -> list[Tensor | None]:
+        """For those leaves of the arguments that are `given` as tensors."""
+        dy = tree.rebuild(self.structure, [d if d is None else d._alias() for d in dys])
+        results = self.backward(*dy) if self._takes_each(dy) else self.backward(dy)
+        found = [g for g, is_tensor in zip(self._flat(results), given, strict=True) if is_tensor]
+        return checked_gradients(self.name, found, self.inputs[: len(found)], dys, wanted)
 
     def _takes_each(self, dy: Any) -> bool:
         """Whether it is `backward(dy1, dy2)`, not `backward(dys)`."""

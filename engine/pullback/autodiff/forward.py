@@ -32,6 +32,8 @@ class Dual(Wrapped):
 
 
 class Forward(Level):
+    derivatives = 1
+
     def dual(self, primal: Tensor, tangent: Tensor | DerivativeError | None) -> Tensor:
         if tangent is None or not primal._spec.inexact:
             return primal
@@ -56,7 +58,7 @@ class Forward(Level):
     def attach(
         self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
     ) -> list[Tensor]:
-        level = self.again()
+        level = _Primals(self.level)
 
         def pull(dys: Any, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
             with level.again():
@@ -99,6 +101,27 @@ class Forward(Level):
 
     def follows(self, tensor: Tensor) -> bool:
         return bool(self.own(tensor)) or self.below.follows(tensor)
+
+
+class _Primals(Forward):
+    """Drops a level's tangents, for the backward rule that is to give one of them."""
+
+    derivatives = 0
+
+    def __init__(self, level: object) -> None:
+        self.level = level
+
+    def _carry(
+        self,
+        name: str,
+        outputs: Sequence[Tensor],
+        duals: Sequence[Dual | None],
+        push: Callable[[Any], Tangents],
+    ) -> list[Tensor]:
+        return list(outputs)
+
+    def follows(self, tensor: Tensor) -> bool:
+        return self.below.follows(self.unwrapped(tensor))
 
 
 def _push(

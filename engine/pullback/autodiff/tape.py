@@ -38,6 +38,8 @@ Entry = tuple[Op | Rule | FusedBackward, list[int], Any, list[Any], Any, Params]
 class Recorder(Interpreter):
     """Follows the tensors whose ids are in `followed`, and all that is computed from them."""
 
+    derivatives = 1
+
     def __init__(self) -> None:
         self.followed: set[int] = set()
         self.entries: list[Entry] = []
@@ -223,6 +225,7 @@ class Tape(Block):
     def __init__(self, persistent: bool = False) -> None:
         self.persistent = persistent
         self._recorder = _VariableRecorder()
+        self._recorder.derivatives = 2 if persistent else 1  # it can record its own backward pass
         # The ids made during each `with` block; the last is open while the tape records.
         self._spans: list[list[float]] = []
 

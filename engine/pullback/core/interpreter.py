@@ -57,6 +57,8 @@ class Interpreter(Block):
     """Hands everything on. `with interpreter:` puts it on top of the stack."""
 
     below: Interpreter
+    # How many derivatives it may take of what passes through it, where 2 stands for any number.
+    derivatives = 0
 
     def __enter__(self) -> Self:
         self.below = top()

@@ -8,8 +8,9 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from pullback.autodiff.substitution import Substitution
 from pullback.core import settings
-from pullback.core.interpreter import Interpreter, Params, Rule, Tracer, as_tuple, top
+from pullback.core.interpreter import Params, Rule, Tracer, as_tuple, top
 from pullback.core.op import Op
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor, new_id
@@ -101,18 +102,11 @@ def _reapply(node: Node, args: list[Tensor], known: dict[Value, Tensor]) -> Sequ
         if node.replaces and not node.params:
             return top().apply_over(node.op, args, [known[value] for value in node.replaces])
         return as_tuple(top().apply(node.op, args, node.params))
-    rule, count = node.op, len(node.outputs)
-
-    def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
-        with _Substitution(known) as substitution:
-            return [
-                g if g is None else substitution.of(g._tensor()) for g in rule.pull(dys, wanted)
-            ]
-
-    return top().attach(args[:count], args[count:], Rule(rule.name, pull))
+    count = len(node.outputs)
+    return top().attach(args[:count], args[count:], _Replayed(known).around(node.op))
 
 
-class _Substitution(Interpreter):
+class _Replayed(Substitution):
     """Gives a closure that holds the values of a finished trace those of a replay instead."""
 
     def __init__(self, known: dict[Value, Tensor]) -> None:
@@ -120,22 +114,3 @@ class _Substitution(Interpreter):
 
     def of(self, x: Tensor) -> Tensor:
         return self.known.get(x._data, x) if type(x._data) is Value else x
-
-    def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
-        return self.below.apply(op, [self.of(x) for x in inputs], params)
-
-    def attach(
-        self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
-    ) -> list[Tensor]:
-        def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
-            with _Substitution(self.known):
-                return [g if g is None else self.of(g._tensor()) for g in rule.pull(dys, wanted)]
-
-        values, inputs = [self.of(x) for x in values], [self.of(x) for x in inputs]
-        return self.below.attach(values, inputs, Rule(rule.name, pull))
-
-    def concrete(self, tensor: Tensor, use: Any) -> Tensor:
-        return self.below.concrete(self.of(tensor), use)
-
-    def follows(self, tensor: Tensor) -> bool:
-        return self.below.follows(self.of(tensor))

@@ -44,6 +44,8 @@ def is_traced() -> bool:
 class Trace(Interpreter):
     """Nothing reaches the interpreters below. A tensor from outside becomes a constant."""
 
+    derivatives = 2
+
     def __init__(self) -> None:
         self.body = Body([], {}, [], [])
         self.base = settings.current()
