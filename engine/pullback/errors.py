@@ -26,6 +26,10 @@ class DerivativeError(RuntimeError, TypeError, ValueError):
     """A derivative that cannot be given, or that would be silently wrong."""
 
 
+class MissingDerivativeError(DerivativeError):
+    """One that was never given, as opposed to a rule that fails."""
+
+
 class NoValueError(RuntimeError, TypeError):
     """Python asked for the value of a tensor that has no single one, as inside `vmap`."""
 

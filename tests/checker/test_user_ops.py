@@ -243,11 +243,72 @@ def test_the_simulator_says_what_it_lacks(device, head, value, advised):
             {"bp_options": {"composition": lambda x, dy: 3 * x * pb.stop_gradient(x) * dy}},
             "order 2",
         ),
+        ({"bp_options": {"backward": lambda d, x, dy: (5 * d * x * dy, None)}}, "order 2"),
+        ({"bp_options": {"backward": lambda d, x, dy: (None, d * x * x)}}, "by forward mode"),
+        ({"bp_options": {"backward": lambda d, x, dy: 6 * d * x * dy}}, "1 gradients for 2"),
+        ({"bp_options": {"jvp": lambda ts, x, dy: ts[0] * x * dy}}, "order 2 .* by forward mode"),
+        ({"backward": None, "jvp": lambda ts, x: ts[0] * x * x}, "by forward mode"),
+        ({"jvp": lambda ts, x: None}, "gave None for a float"),
     ],
 )
 def test_check_op_finds_a_bad_rule(changes, message):
     with pytest.raises(AssertionError, match=message):
         pb.check_op(cube_op(**changes), "cpu")
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"bp_options": {"backward": lambda d, x, dy: (6 * d * x * dy, None)}},
+        {"bp_options": {"jvp": lambda ts, x, dy: 6 * ts[0] * x * dy + 3 * ts[1] * x * x}},
+        {"backward": None, "jvp": lambda ts, x: 3 * ts[0] * x * x},
+    ],
+)
+def test_check_op_passes_an_op_that_has_only_some_derivatives(changes):
+    pb.check_op(cube_op(samples=[np.array([0.5, -2.0])], **changes), "cpu")
+
+
+def beyond(y, count):
+    """Raises where the write would leave the memory that y is a view of."""
+    root = y
+    while isinstance(root.base, np.ndarray):
+        root = root.base
+    room = root.ctypes.data + root.nbytes - y.ctypes.data - y.nbytes
+    if room < count * y.itemsize:
+        raise MemoryError("the kernel would have damaged the heap")
+    return np.lib.stride_tricks.as_strided(y.ravel(), (y.size + count,))[y.size :]
+
+
+@pytest.mark.parametrize("where", ["forward", "backward", "batch", "copy"])
+def test_check_op_runs_every_kernel_between_margins(where):
+    def forward(x, y):
+        y[...] = x**3
+        if where == "forward" or (where == "batch" and x.ndim == 2):
+            beyond(y, 3000)[-1] = 1
+        if where == "copy":
+            beyond(y, 1)[...] = beyond(x, 1)
+
+    def backward(x, dy, dx):
+        dx[...] = 3 * x * x * dy
+        if where == "backward":
+            beyond(dx, 3000)[-1] = 1
+
+    kernels = lambda: ({"cpu": forward}, {"cpu": backward})  # noqa: E731
+    cube = cube_op(kernels, samples=[np.array([0.5, -2.0])], batch=lambda mapped, x: cube(x))
+    with pytest.raises(AssertionError, match=r"wrote outside output 0, at element (3000|1) after"):
+        pb.check_op(cube, "cpu")
+
+
+def test_check_op_gives_a_strided_kernel_views(device):
+    def careless(x, y):
+        y[...] = x**3 if x.flags.c_contiguous else 0
+
+    sound = pb.Kernel(in_arrays()[0]["cpu"], strided=True)
+    reversing = {"cpu": sound, "cuda": sound, "batch": lambda mapped, x: cube(x[::-1])[::-1]}
+    pb.check_op(cube := cube_op(samples=[np.array([[0.5, 1], [2, 3]])], **reversing), device)
+    kernel = pb.Kernel(careless, strided=True)
+    with pytest.raises(AssertionError, match="wrong on inputs that are views"):
+        pb.check_op(cube_op(cpu=kernel, cuda=kernel, reference=lambda x: x**3), device)
 
 
 @pytest.mark.parametrize("device", ["cuda-sim"], indirect=True)

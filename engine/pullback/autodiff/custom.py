@@ -15,7 +15,7 @@ from pullback.core import convert, tree
 from pullback.core.gradients import checked_gradients
 from pullback.core.interpreter import Rule, stack, top
 from pullback.core.tensor import Operand, Tensor
-from pullback.errors import DerivativeError
+from pullback.errors import DerivativeError, MissingDerivativeError
 from pullback.ops.creation import filled_view
 
 Function = Callable[..., Any]
@@ -183,7 +183,7 @@ class _Backward:
         """A zero whose derivative by `inputs` raises."""
 
         def refuse(dys: Any, wanted: Sequence[bool]) -> Any:
-            raise DerivativeError(
+            raise MissingDerivativeError(
                 f"{self.name}: its custom gradient computes outside Pullback's ops (it calls "
                 ".numpy() or the like), so it cannot be differentiated again"
             )

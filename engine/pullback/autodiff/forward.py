@@ -14,7 +14,7 @@ from pullback.core.interpreter import Params, Rule, as_tuple, dropped_gradient, 
 from pullback.core.op import Op, call_rule, extras
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
-from pullback.errors import DerivativeError, ShapeError
+from pullback.errors import DerivativeError, MissingDerivativeError, ShapeError
 from pullback.ops.creation import filled_view
 
 Tangents = Sequence[Tensor | None]
@@ -41,6 +41,11 @@ class Forward(Level):
 
     def expands(self, op: Op) -> bool:
         return op.composition is not None and op.jvp is None and not op.linear
+
+    def expand(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
+        if op.effects:
+            self.below.apply(op, [self.unwrapped(x) for x in inputs], params)
+        return super().expand(op, inputs, params)
 
     def interpret(
         self,
@@ -86,9 +91,7 @@ class Forward(Level):
         try:
             found = found or push([t if t is None else t._alias() for t in tangents])  # type: ignore[union-attr]
         except DerivativeError as error:
-            found = [DerivativeError(f"{name}: has no forward mode, because {error}")] * len(
-                outputs
-            )
+            found = [type(error)(f"{name}: has no forward mode, because {error}")] * len(outputs)
         return [self.dual(y, tangent) for y, tangent in zip(outputs, found, strict=True)]
 
     def write(self, variable: Variable, value: Tensor) -> None:
@@ -161,10 +164,13 @@ def _transposed(
     dys = [filled_view(0, y, y.device) if y._spec.inexact else None for y in outputs]
     recorder = Recorder()
     recorder.followed.update(dy._id for dy in dys if dy is not None)
-    with recorder:
-        copies = tuple(dy if dy is None else dy._alias() for dy in dys)
-        pulled = pull(copies, [t is not None for t in tangents])
-        gradients = [g if g is None else g._tensor() for g in pulled]
+    try:
+        with recorder:
+            copies = tuple(dy if dy is None else dy._alias() for dy in dys)
+            pulled = pull(copies, [t is not None for t in tangents])
+            gradients = [g if g is None else g._tensor() for g in pulled]
+    except DerivativeError as error:  # a backward may well take `dy` out of Pullback's ops
+        raise MissingDerivativeError(*error.args) from error
     pairs = zip(gradients, tangents, strict=True)
     seeds = [(g._id, t) for g, t in pairs if g is not None and t is not None]
     found = recorder.pull(seeds, (dy._id for dy in dys if dy is not None), keep=False)

@@ -58,6 +58,8 @@ class Recorder(Interpreter):
             return self.below.apply(op, inputs, params)
         rule, wanted, kept, keeps_output = recipe
         if rule is None:
+            if op.effects and not op._trusted:  # a built-in composition has the same effects
+                self.below.apply(op, inputs, params)
             return self.expand(op, inputs, params)
 
         result = self.below.apply(op, inputs, params)

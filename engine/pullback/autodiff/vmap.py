@@ -35,7 +35,7 @@ class Batch(Level):
         return self.unwrapped(x) if self.own(x) else broadcast_to(x, (self.size, *x.shape))
 
     def expands(self, op: Op) -> bool:
-        return op.batch is None and op.composition is not None
+        return op.batch is None and op.composition is not None and not op.effects
 
     def interpret(
         self,

@@ -28,7 +28,7 @@ from pullback.core.interpreter import (
     as_tuple,
     escaped,
 )
-from pullback.core.kernel import Launcher
+from pullback.core.kernel import Launcher, guard
 from pullback.core.live import Setting
 from pullback.core.op import Op
 from pullback.core.spec import Spec
@@ -245,7 +245,7 @@ def make_plan(op: Op, inputs: Sequence[Tensor], params: Params, which: str) -> P
             plan.bare = direct or (functools.partial(reference, **params) if params else reference)
             plan.warns, plan.exact = not op._only_moves, False
         return plan
-    if op.composition is not None:
+    if op.composition is not None and not op.effects:
         return Plan(None, outputs, device, "composition")
     raise DeviceError(
         f"{op.name}: no kernel on {device} takes {', '.join(map(str, specs))}, "
@@ -275,7 +275,7 @@ def _kernel_plan(
     op: Op, launch: Launcher, strided: bool, outputs: Any, device: Device, kind: str
 ) -> Plan:
     specs, empty, contiguous = as_tuple(outputs), device.empty, device.contiguous
-    idle = all(spec.size == 0 for spec in specs)
+    idle = not op.effects and all(spec.size == 0 for spec in specs)
 
     def fill(arrays: Sequence[Any], results: Sequence[Any], params: Params) -> None:
         if idle:
@@ -300,12 +300,21 @@ def _kernel_plan(
                 "arguments, as `y[...] = ...` does. A function that returns is a `reference`"
             )
 
+    def guarded(arrays: Sequence[Any], results: Sequence[Any], params: Params) -> None:
+        if around := guard.get():
+            arrays = arrays if strided else [*map(contiguous, arrays)]
+            around(f"{op.name}: its {kind} kernel", device, fill, arrays, results, params)
+        else:
+            fill(arrays, results, params)
+
+    chosen = fill if op._trusted else guarded
+
     def run(*arrays: Any, **params: Any) -> Any:
         results = [empty(spec.shape, spec.dtype) for spec in specs]
-        fill(arrays, results, params)
+        chosen(arrays, results, params)
         return results[0] if type(outputs) is Spec else results
 
-    return Plan(run, outputs, device, kind, fill)
+    return Plan(run, outputs, device, kind, chosen)
 
 
 def _add_shortcut(plan: Plan, launch: Launcher, strided: bool) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from pullback.core import convert, tree
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
-from pullback.errors import DerivativeError, ShapeError
+from pullback.errors import DerivativeError, MissingDerivativeError, ShapeError
 
 
 def checked_gradients(
@@ -30,7 +30,7 @@ def checked_gradients(
 
 def _converted(name: str, position: int, gradient: Any, spec: Spec, dy: Any) -> Tensor:
     if gradient is None:
-        raise DerivativeError(
+        raise MissingDerivativeError(
             f"{name}: has no derivative for input {position}. If it is meant to be zero, give "
             "zeros from the backward, or pass that input through pb.stop_gradient"
         )

@@ -44,7 +44,7 @@ FOR_TRUTH, FOR_VARIABLE = _Purpose("bool"), _Purpose("Variable")
 class Rule:
     """A backward pass made at run time: `pull(dys, wanted)` gives a gradient for each input."""
 
-    _checks_values = _collective = False
+    effects = False
 
     def __init__(self, name: str, pull: Callable[[Any, Sequence[bool]], Sequence[Any]]) -> None:
         self.name, self.pull = name, pull

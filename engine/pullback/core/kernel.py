@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from pullback.core.dtypes import as_dtype
@@ -11,6 +12,10 @@ from pullback.core.interpreter import Params
 from pullback.core.spec import Spec
 
 Launcher = Callable[..., Any]
+
+# What `check_op` puts around each run of a user's kernel. It is called as
+# guard(what, device, fill, inputs, outputs, params), in place of fill(inputs, outputs, params).
+guard: ContextVar[Callable[..., None] | None] = ContextVar("kernel_guard", default=None)
 
 
 class Kernel:

@@ -15,7 +15,7 @@ from pullback.core.sample import Sample
 from pullback.core.spec import Spec
 from pullback.core.tensor import Operand, Tensor
 from pullback.devices import Device
-from pullback.errors import DerivativeError, DtypeError, ShapeError
+from pullback.errors import DtypeError, MissingDerivativeError, ShapeError
 
 Function = Callable[..., Any]
 Samples = Iterable[Any] | Callable[[Any], Iterable[Any]]
@@ -60,16 +60,15 @@ class Op:
             rule, forward mode transposes `backward`.
         batch: `(mapped, *inputs) -> output` for `vmap`. Where `mapped[i]`, input `i` has the batch
             as a new first axis, and so must the output. Without this rule, `vmap` loops.
+        effects: Whether its kernel or reference does more than give the result, such as raise on
+            bad values, log, or talk to other processes. Then `jit` runs each call, in order, even
+            if its result is unused, its inputs are constants, or an equal call came before.
         samples: Inputs for `check_op`: each a `Sample`, a tuple of arrays or one array. Or a
             function that gives them from a NumPy random generator.
     """
 
     # Whether the signature of a call settles what the reference gives, so that one check serves.
     _trusted = False
-    # Whether it raises on bad values, such as labels, and so must run even if nothing uses it.
-    _checks_values = False
-    # Whether all ranks run it together, so that a compiler may not drop, merge or fold a call.
-    _collective = False
     # Whether a tape derives one kernel for its gradients, instead of following its composition.
     _fuses_backward = False
     # Whether its reference does no arithmetic, and so cannot warn of an overflow.
@@ -93,6 +92,7 @@ class Op:
         linear: bool = False,
         jvp: Function | None = None,
         batch: Function | None = None,
+        effects: bool = False,
         samples: Samples = (),
     ) -> None:
         if not isinstance(name, str) or not callable(infer):
@@ -105,7 +105,9 @@ class Op:
         }
         if not (self.kernels or reference or composition):
             raise TypeError(f"{name}: an op needs a reference, a kernel or a composition")
-        self.name, self.infer, self.reference = name, infer, reference
+        if effects and not (self.kernels or reference):
+            raise TypeError(f"{name}: an op with effects needs a reference or a kernel")
+        self.name, self.infer, self.reference, self.effects = name, infer, reference, effects
         self.backward, self.keeps, self.constant = backward, keeps, frozenset(constant)
         self.composition, self.linear, self.jvp, self.batch = composition, linear, jvp, batch
         self.samples = samples if callable(samples) else list(samples)
@@ -146,8 +148,8 @@ class Op:
 
     @functools.cached_property
     def _has_reference(self) -> bool:
-        """Whether the op can run with no tuned kernel."""
-        return self.reference is not None or self.composition is not None
+        """Whether the op can run with no tuned kernel. A composition lacks its effects."""
+        return self.reference is not None or (self.composition is not None and not self.effects)
 
     def _devices(self, inputs: Sequence[Tensor], params: Params, count: int) -> list[Device | None]:
         """Where each output is: with the inputs, unless a param names a device."""
@@ -206,7 +208,7 @@ class Op:
     ) -> Sequence[Tensor | None]:
         """The gradient of each wanted input."""
         if self.backward is None:
-            raise DerivativeError(
+            raise MissingDerivativeError(
                 f"{self.name}: has no derivative. Give {self.name} a `backward` or a `composition`"
             )
         if not self._trusted:  # a rule may say `dy *= 2`, which must not reach what others hold

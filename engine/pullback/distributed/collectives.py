@@ -91,8 +91,8 @@ all_reduce_op: Op = builtin(
         linear=True,
         batch=lambda mapped, x, **params: all_reduce_op(x, **params),
         samples=lambda rng: [rng.normal(size=(3, 5)), np.arange(4), np.zeros((0, 2))],
+        effects=True,
     ),
-    collective=True,
 )
 
 

@@ -42,9 +42,8 @@ class Node:
     # The variables' values that the outputs replace, if the kernel may write over them.
     replaces: tuple[Value, ...] = ()
 
-    def runs_even_if_unused(self) -> bool:
-        """So that bad input raises as it does eagerly, and no other rank waits in vain."""
-        return self.op._checks_values or self.op._collective
+    def has_effects(self) -> bool:
+        return self.op.effects
 
 
 @dataclasses.dataclass(eq=False)

@@ -7,16 +7,28 @@ disagree, each is one op, and the variables that its functions write go through 
 from __future__ import annotations
 
 import functools
+import itertools
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from pullback.autodiff.reverse import is_list_of_numbers
+import numpy as np
+
 from pullback.core import convert, dtypes, tree
 from pullback.core.interpreter import top
-from pullback.core.tensor import Operand, Tensor
+from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
-from pullback.errors import DeviceError, DtypeError, NoValueError, ShapeError
+from pullback.errors import NoValueError, ShapeError
 from pullback.graph import control_ops
+from pullback.graph.control_values import (
+    Kinds,
+    Values,
+    note_alternatives,
+    own,
+    require_alike,
+    shaped_as,
+    still_watched,
+)
 from pullback.graph.stage import assigned, stage
 from pullback.graph.trace import is_traced
 from pullback.ops.shape import stack
@@ -32,12 +44,19 @@ def cond(pred: Any, if_true: Function, if_false: Function, *xs: Any) -> Any:
     >>> cond(True, lambda x: x + 1, lambda x: x - 1, 1.0)
     Tensor(2., dtype=float32)
     """
-    xs = _own("cond", xs)
-    known = bool(pred) if isinstance(pred, int) else _known(pred := _flag("cond", pred))
+    given = Values("cond", xs)
+    known = bool(pred) if isinstance(pred, int) else control_ops.known(pred := _flag("cond", pred))
+    sides = [given.watching(functools.partial(_unpacked, f)) for f in (if_true, if_false)]
     if known is not None:
-        return _own("cond", (if_true if known else if_false)(*xs), xs)
-    branches = [_Part("cond", f, xs) for f in (if_true, if_false)]
-    _require_alike("cond: if_false gives", branches[1].result, branches[0].result, "if_true")
+        result = given.settled(sides[not known])
+        return own("cond", result, (result, given.tensors))
+    branches = given.settled(lambda now: [_Part("cond", side, (now,)) for side in sides])
+    note_alternatives(branches[0].result, branches[1].result)
+    xs = given.tensors
+    for i, side in enumerate(sides):
+        if kinds := branches[i].values.to_match(branches[1 - i].values):
+            branches[i] = _Part("cond", side, (xs,), kinds)
+    require_alike("cond: if_false gives", branches[1].result, branches[0].result, "if_true")
     written = _written(branches)
     pure = (branch.pure(written, branches[0].result) for branch in branches)
     outputs = control_ops.cond(pred, next(pure), next(pure), [*_read(written), *tree.leaves(xs)])
@@ -54,28 +73,44 @@ def while_loop(test: Function, body: Function, state: Any, *, max_steps: int | N
     """
     if max_steps is not None and max_steps < 0:
         raise ValueError(f"while_loop: max_steps is {max_steps}, but cannot be negative")
-    state, steps = _own("while_loop", state), 0
+    what, values, steps = "while_loop: the body gives", Values("while_loop", state), 0
 
+    @values.watching
     def flag(now: Any) -> Tensor:
-        return _flag("while_loop", test(_own("while_loop", now)))
+        return _flag("while_loop", test(own("while_loop", now)))
 
+    @values.watching
     def step(now: Any) -> Any:
-        return _carried("while_loop: the body gives", body(_own("while_loop", now)), now)
+        return shaped_as(what, body(own("while_loop", now)), now)
 
-    while steps != max_steps and not is_traced() and (going := _known(flag(state))) is not None:
+    def turn(now: Any) -> tuple[Any, bool | None]:
+        going = control_ops.known(flag(now))
+        return step(now) if going else now, going
+
+    while steps != max_steps and not is_traced():
+        state, going = values.settled(turn, operator.itemgetter(0))
+        if going is None:
+            break
         if not going:
             return state
-        state, steps = step(state), steps + 1
+        values.carry_on(what, state)
+        steps += 1
+    if steps == max_steps:
+        return values.tensors
+
+    check, advance = values.settled(
+        lambda now: [_Part("while_loop", f, (now,)) for f in (flag, step)],
+        lambda parts: parts[1].result,
+    )
+    state = values.tensors
+    require_alike(what, advance.result, state, "the state")
     if max_steps is not None:
 
         def bounded(now: Any, _: None) -> tuple[Any, None]:
-            return cond(flag(now), step, lambda same: same, now), None
+            return cond(check.again(now), advance.again, lambda same: same, now), None
 
-        return (
-            scan(bounded, state, None, length=max_steps - steps)[0] if max_steps > steps else state
-        )
+        return scan(bounded, state, None, length=max_steps - steps)[0]
 
-    check, advance = _Part("while_loop", flag, (state,)), _Part("while_loop", step, (state,))
     if check.staged.written:
         raise NoValueError(
             "while_loop: a traced test cannot assign variables or draw random numbers"
@@ -101,24 +136,32 @@ def scan(
     >>> scan(lambda total, x: (total + x, total), 0.0, [1.0, 2.0, 3.0])
     (Tensor(6., dtype=float32), Tensor([0., 1., 3.], dtype=float32))
     """
-    xs, carry = _own("scan", (xs, carry))
+    what, around = "scan: the function carries on", _arrays_too(carry, xs)
+    values, xs = Values("scan", carry, around), own("scan", xs, (xs, carry))
     length = _length(xs, length)
 
+    @values.watching
     def step(now: Any, x: Any) -> tuple[Any, Any]:
-        result = f(_own("scan", now), x)
+        result = f(own("scan", now), tree.map_leaves(Tensor._alias, x))
         if not isinstance(result, tuple | list) or len(result) != 2:
             raise TypeError("scan: the function must return a pair, (carry, y)")
-        return _carried("scan: the function carries on", result[0], now), _own("scan", result[1])
+        return shaped_as(what, result[0], now), own("scan", result[1])
+
+    def turn(t: int, now: Any) -> tuple[Any, Any]:
+        return step(now, tree.map_leaves(lambda x: x[t], xs))
 
     if length and not is_traced():
         ys: list[Any] = [None] * length
         for t in reversed(range(length)) if reverse else range(length):
-            carry, ys[t] = step(carry, tree.map_leaves(functools.partial(_row, t), xs))
+            carry, ys[t] = values.settled(functools.partial(turn, t), operator.itemgetter(0))
+            values.carry_on(what, carry)
         columns = zip(*(tree.matching(ys[0], y, "scan: y") for y in ys), strict=True)
         return carry, tree.rebuild(ys[0], map(stack, columns))
 
     rows = tree.map_leaves(lambda x: control_ops.placeholder(x._spec.replace(x.shape[1:]), x), xs)
-    part = _Part("scan", step, (carry, rows))
+    part = values.settled(lambda now: _Part("scan", step, (now, rows)), lambda part: part.result[0])
+    carry = values.tensors
+    require_alike(what, part.result[0], carry, "the state")
     written = _written([part])
     start = [*_read(written), *tree.leaves(carry)]
     outputs = control_ops.scan(
@@ -130,13 +173,25 @@ def scan(
 class _Part:
     """A user's function, traced once."""
 
-    def __init__(self, name: str, f: Function, args: Any) -> None:
+    def __init__(self, name: str, f: Function, args: Any, kinds: Kinds | None = None) -> None:
+        """`kinds` are for Python numbers in its result."""
+
         def flat(*tensors: Tensor) -> list[Tensor]:
-            self.result = _own(name, f(*tree.rebuild(args, tensors)), tensors)
+            result = f(*tree.rebuild(args, tensors))
+            self.values = Values(name, result, (result, tensors))
+            self.values.convert(kinds or {})
+            self.result = self.values.tensors
             return tree.leaves(self.result)
 
-        self.staged = stage(flat, tree.leaves(args), nested=True)
+        likes = tree.leaves(args)
+        self.staged = stage(still_watched(flat, likes), likes, nested=True)
         self.fixed = {v: top().read(v) for v in self.staged.variables}
+
+    def again(self, *args: Any) -> Any:
+        """Does what the function did, on other arguments."""
+        staged = self.staged
+        outputs = staged.body.replay(*tree.leaves(args), *staged.read_state(), *staged.captured)
+        return tree.rebuild(self.result, staged.write_state(outputs))
 
     def pure(self, written: Sequence[Variable], structure: Any) -> control_ops.Flat:
         """From the values of `written` and the arguments, to their new values and the results."""
@@ -169,24 +224,14 @@ def _write(variables: Sequence[Variable], outputs: Sequence[Tensor]) -> Sequence
     return outputs[len(variables) :]
 
 
-def _own(name: str, values: Any, given: Any = None) -> Any:
-    """Tensors that `+=` may change without reaching the caller's.
-
-    Python floats take the dtype of the first tensor, among these or else those `given` to the
-    function that made them. Ints stay ints, since they may count.
-    """
-    beside = next((x for x in tree.leaves((values, given)) if isinstance(x, Operand)), None)
-
-    def one(leaf: Any) -> Tensor:
-        whole = all(isinstance(x, int) for x in tree.leaves(leaf))
-        dtype = convert.common_dtype(name, tree.leaves(leaf)) if whole else None
-        return convert.asarray(leaf, dtype, beside=beside, name=name)._alias()
-
-    return tree.map_leaves(one, values, is_leaf=is_list_of_numbers)
+def _unpacked(f: Function, xs: Sequence[Any]) -> Any:
+    return f(*tree.map_leaves(Tensor._alias, xs))
 
 
-def _row(t: int, x: Tensor) -> Tensor:
-    return x[t]
+def _arrays_too(carry: Any, xs: Any) -> Any:
+    """What a carry's numbers lie beside. An array counts where there is no tensor."""
+    arrays = (x for x in tree.leaves((carry, xs)) if isinstance(x, np.ndarray))
+    return xs, carry, [convert.asarray(np.empty(0, x.dtype)) for x in itertools.islice(arrays, 1)]
 
 
 def _flag(name: str, pred: Any) -> Tensor:
@@ -198,48 +243,8 @@ def _flag(name: str, pred: Any) -> Tensor:
     return tensor.reshape(()).astype(dtypes.bool_)
 
 
-def _known(flag: Tensor) -> bool | None:
-    if is_traced():
-        return None
-    try:
-        return bool(flag)
-    except NoValueError:
-        return None
-
-
 def _length(xs: Any, length: int | None) -> int:
     sizes = {x.shape[:1] for x in tree.leaves(xs)} | ({(length,)} if length is not None else set())
     if len(sizes) != 1 or min(sizes) < (0,):
         raise ShapeError(f"scan: needs one length, from xs or `length`, but has {sorted(sizes)}")
     return sizes.pop()[0]
-
-
-def _carried(what: str, new: Any, old: Any) -> Any:
-    pairs = zip(
-        tree.matching(old, new, f"{what} a state whose part "), tree.leaves(old), strict=True
-    )
-    new = tree.rebuild(
-        old, [convert.asarray(x, beside=like, name=what)._alias() for x, like in pairs]
-    )
-    _require_alike(what, new, old, "the state")
-    return new
-
-
-def _require_alike(what: str, found: Any, wanted: Any, other: str) -> None:
-    pairs = zip(
-        tree.matching(wanted, found, f"{what} a result that"), tree.leaves(wanted), strict=True
-    )
-    for (x, like), path in zip(pairs, tree.paths(wanted), strict=True):
-        if not isinstance(x, Tensor) or x._spec is not like._spec or x.device is not like.device:
-            gave = f"{x._spec} on {x.device}" if isinstance(x, Tensor) else type(x).__name__
-            error: type[Exception] = ShapeError
-            if getattr(x, "shape", None) == like.shape:
-                error = DeviceError if x.dtype is like.dtype else DtypeError
-            raise error(
-                f"{what} {gave}{f' at {path}' * bool(path)}, "
-                f"but {other} has {like._spec} on {like.device}"
-            )
-    if extra := sorted({*tree.paths(found)} - {*tree.paths(wanted)}):
-        raise ValueError(
-            f"{what} a value{f' at {extra[0]}' * bool(extra[0])}, but {other} has None"
-        )

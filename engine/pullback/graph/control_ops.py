@@ -6,7 +6,9 @@ are closed under every transform, and nothing is ever unrolled.
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,20 +16,22 @@ from pullback.autodiff.forward import jvp
 from pullback.autodiff.vmap import vmap
 from pullback.core import settings
 from pullback.core.eager import Plan
-from pullback.core.interpreter import BOTTOM, NO_PARAMS, Params, on_top, top
+from pullback.core.interpreter import BOTTOM, NO_PARAMS, Params, Rule, on_top, top
 from pullback.core.op import Op
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.devices import CPU, Device
-from pullback.errors import DerivativeError
+from pullback.errors import MissingDerivativeError, NoValueError
 from pullback.graph.body import Body, Value
 from pullback.graph.program import Program
 from pullback.graph.simplify import simplified
 from pullback.graph.split import replay_and_pull, spread
 from pullback.graph.stage import stage
+from pullback.graph.trace import is_traced
 from pullback.ops import batching
 from pullback.ops.arithmetic import where
-from pullback.ops.creation import filled_view
+from pullback.ops.creation import filled_view, stop_gradient_op
+from pullback.ops.reduce import argmax
 from pullback.ops.shape import moveaxis
 
 Flat = Callable[..., Sequence[Tensor]]
@@ -35,7 +39,10 @@ Tensors = Sequence[Tensor]
 
 
 class Control(Op):
-    """`run` takes a program for each body, then the input arrays. `reaches` is as in `Body`."""
+    """`run` takes a program for each body, then the input arrays. `reaches` is as in `Body`.
+
+    `remake` gives the same op around other bodies.
+    """
 
     _trusted = True
     # For a scan, how its inputs divide.
@@ -48,16 +55,15 @@ class Control(Op):
         outputs: Sequence[Value],
         run: Any,
         reaches: Callable[[Any], list[bool]],
+        remake: Callable[..., Control],
         **rules: Any,
     ) -> None:
         specs = tuple(value.spec for value in outputs)
-        super().__init__(name, lambda *_: specs, reference=run, **rules)
+        effects = any(node.has_effects() for body in bodies.values() for node in body.nodes)
+        super().__init__(name, lambda *_: specs, reference=run, effects=effects, **rules)
         self.bodies, self._specs, self._run = bodies, specs, run
-        self._dependence = reaches
+        self._dependence, self.remake = reaches, remake
         self._placement = [value.device for value in outputs]
-        inside = [node.op for body in bodies.values() for node in body.nodes]
-        self._checks_values = any(op._checks_values for op in inside)
-        self._collective = any(op._collective for op in inside)
 
     def _devices(self, inputs: Tensors, params: Params, count: int) -> list[Device | None]:
         return self._placement
@@ -110,8 +116,22 @@ def _is_true(array: Any, value: Value) -> bool:
     return bool((value.device or CPU).to_host(array))
 
 
+def _recomputed(body: Body) -> Body:
+    """Without the ops that are there only for their effects, which have happened already."""
+    # A rule's closure may read any value.
+    has_rules = any(isinstance(node.op, Rule) for node in body.nodes)
+    nodes = body.needed_for(body.outputs, keep=lambda node: has_rules or not node.has_effects())
+    for i, node in enumerate(nodes):
+        if isinstance(op := node.op, Control) and op.effects:
+            nodes[i] = dataclasses.replace(
+                node, op=op.remake(*map(_recomputed, op.bodies.values()))
+            )
+    return dataclasses.replace(body, nodes=nodes)
+
+
 def _pulled(body: Body, inputs: Tensors, wanted: Sequence[bool], dys: Any) -> list[Tensor]:
-    return [g._tensor() for g in replay_and_pull(body, inputs, wanted, dys)[1] if g is not None]
+    gradients = replay_and_pull(_recomputed(body), inputs, wanted, dys)[1]
+    return [g._tensor() for g in gradients if g is not None]
 
 
 def _pushed(body: Body, inputs: Tensors, tangents: Sequence[Tensor | None]) -> tuple[Any, Any]:
@@ -120,7 +140,7 @@ def _pushed(body: Body, inputs: Tensors, tangents: Sequence[Tensor | None]) -> t
 
     def of_varied(*varied: Tensor) -> Tensors:
         given = dict(zip(places, varied, strict=True))
-        return body.replay(*(given.get(i, x) for i, x in enumerate(inputs)))
+        return _recomputed(body).replay(*(given.get(i, x) for i, x in enumerate(inputs)))
 
     outputs, found = jvp(of_varied, [inputs[i] for i in places], [tangents[i] for i in places])
     return outputs, [t for t in found if t._spec.inexact]
@@ -149,10 +169,79 @@ def _chosen(flags: Tensor, if_true: Tensors, if_false: Tensors) -> list[Tensor]:
     ]
 
 
+def _guarded(flags: Tensor, mapped: Sequence[bool], inputs: Tensors) -> list[Tensor]:
+    """The inputs, with each example whose flag is false replaced by one whose flag is true.
+
+    So whatever runs on them meets only values that its guard has let through.
+    """
+    first = argmax(flags)
+
+    def replaced(x: Tensor) -> Tensor:
+        stand_in = stop_gradient_op(x)[first.to_device(x.device)]
+        return _chosen(flags, [x], [stand_in])[0]
+
+    return [replaced(x) if has else x for x, has in zip(inputs, mapped, strict=True)]
+
+
+def _where_true(flags: Tensor, body: Body, mapped: Sequence[bool], inputs: Tensors) -> Tensors:
+    """The body over a batch, of which only the examples whose flag is true mean anything."""
+    if not body.nodes:
+        return _mapped(body, mapped, inputs, flags)
+    read = {value for node in body.nodes for value in node.inputs}
+    at_risk = [has and value in read for has, value in zip(mapped, body.inputs, strict=True)]
+
+    def some() -> Tensors:
+        return _mapped(body, mapped, _guarded(flags, at_risk, inputs), flags)
+
+    def none() -> Tensors:
+        shapes = [v.spec.replace((len(flags), *v.spec.shape)) for v in body.outputs]
+        return [
+            filled_view(0, spec, v.device or CPU)
+            for spec, v in zip(shapes, body.outputs, strict=True)
+        ]
+
+    needed = flags.any()
+    if (truth := known(needed)) is None:
+        return cond(needed, some, none)
+    return some() if truth else none()
+
+
+def _takes_turns(body: Body) -> bool:
+    """Whether it holds an op whose effects must come once for each example, and so no stand-in."""
+    return any(
+        any(map(_takes_turns, op.bodies.values())) if isinstance(op, Control) else op.batch is None
+        for node in body.nodes
+        if isinstance(op := node.op, Op) and op.effects
+    )
+
+
+def _in_turn(op: Control, mapped: Sequence[bool], inputs: Tensors) -> Tensors:
+    """The op on one example after another."""
+
+    def one(*rows: Tensor) -> Tensors:
+        pairs = zip(spread(rows, mapped), inputs, strict=True)
+        return op.on([shared if row is None else row for row, shared in pairs])
+
+    batches = list(itertools.compress(inputs, mapped))
+    return scan(one, [], batches, len(batches[0]), reverse=False)
+
+
+def known(flag: Tensor) -> bool | None:
+    """Its value, if it has a single one now."""
+    if is_traced():
+        return None
+    try:
+        return bool(flag)
+    except NoValueError:
+        return None
+
+
 def cond(pred: Tensor, if_true: Flat, if_false: Flat, xs: Tensors = ()) -> Tensors:
     bodies, extra = closed([if_true, if_false], xs)
-    flag = placeholder(pred._spec, pred)._data
+    return _cond_op(placeholder(pred._spec, pred)._data, *bodies).on([pred, *xs, *extra])
 
+
+def _cond_op(flag: Value, *bodies: Body) -> Control:
     def run(yes: Program, no: Program, truth: Any, *arrays: Any) -> list[Any]:
         return (yes if _is_true(truth, flag) else no).run(arrays)
 
@@ -166,25 +255,31 @@ def cond(pred: Tensor, if_true: Flat, if_false: Flat, xs: Tensors = ()) -> Tenso
         return spread(again(pred, lambda b: _pushed(b, inputs, tangents[1:])[1]), _floats(out))
 
     def batch(mapped: Any, pred: Tensor, *inputs: Tensor) -> Tensors:
-        like = (pred, *inputs)[mapped.index(True)]
-        if mapped[0]:  # examples disagree, so both branches run
-            return _chosen(pred, *(_mapped(body, mapped[1:], inputs, like) for body in bodies))
-        return again(pred, lambda body: _mapped(body, mapped[1:], inputs, like))
+        if not mapped[0]:
+            like = inputs[mapped.index(True) - 1]
+            return again(pred, lambda body: _mapped(body, mapped[1:], inputs, like))
+        if any(map(_takes_turns, bodies)):
+            return _in_turn(remake(*bodies), mapped, [pred, *inputs])
+        sides = zip((pred, ~pred), bodies, strict=True)
+        return _chosen(pred, *(_where_true(*side, mapped[1:], inputs) for side in sides))
 
     def reaches(marked: Any) -> list[bool]:
         either = zip(*(body.reaches(marked[1:]) for body in bodies), strict=True)
         return [marked[0] or any(pair) for pair in either]
 
     named = dict(zip(("if_true", "if_false"), bodies, strict=True))
-    op = Control(
-        "cond", named, bodies[0].outputs, run, reaches, backward=backward, jvp=push, batch=batch
-    )
-    return op.on([pred, *xs, *extra])
+    remake = functools.partial(_cond_op, flag)
+    rules = {"backward": backward, "jvp": push, "batch": batch}
+    return Control("cond", named, bodies[0].outputs, run, reaches, remake, **rules)
 
 
 def while_loop(test: Flat, step: Flat, state: Tensors) -> Tensors:
-    (check, body), extra = closed([test, step], state)
-    count = len(state)
+    bodies, extra = closed([test, step], state)
+    return _while_op(*bodies).on([*state, *extra])
+
+
+def _while_op(check: Body, body: Body) -> Control:
+    count = len(body.outputs)
 
     def run(tester: Program, stepper: Program, *arrays: Any) -> list[Any]:
         now, fixed = list(arrays[:count]), arrays[count:]
@@ -193,7 +288,7 @@ def while_loop(test: Flat, step: Flat, state: Tensors) -> Tensors:
         return now
 
     def backward(*_: Any) -> Any:
-        raise DerivativeError("while_loop: a traced loop needs `max_steps` for reverse mode")
+        raise MissingDerivativeError("while_loop: a traced loop needs `max_steps` for reverse mode")
 
     def push(tangents: Any, *inputs: Tensor, wanted: Any) -> list[Any]:
         start, fixed = inputs[:count], inputs[count:]
@@ -204,32 +299,38 @@ def while_loop(test: Flat, step: Flat, state: Tensors) -> Tensors:
             return [*outputs, *pushed]
 
         initial = [*start, *_or_zeros(tangents, start)]
-        final = while_loop(lambda *xs: check.replay(*xs[:count], *fixed), both, initial)
+        final = while_loop(
+            lambda *xs: _recomputed(check).replay(*xs[:count], *fixed), both, initial
+        )
         return spread(final[count:], _floats(start))
 
     def batch(mapped: Any, *inputs: Tensor) -> Tensors:
-        start, axes = (
-            batching.all_mapped(mapped, inputs)[:count],
-            [True] * count + [*mapped[count:]],
-        )
+        if _takes_turns(check) or _takes_turns(body):
+            return _in_turn(_while_op(check, body), mapped, inputs)
+        start, fixed = batching.all_mapped(mapped, inputs)[:count], inputs[count:]
+        like, axes = inputs[mapped.index(True)], [True] * count + [*mapped[count:]]
 
-        def over(part: Body, now: Tensors) -> Tensors:
-            return _mapped(part, axes, [*now, *inputs[count:]], now[0])
+        def until_one_finishes(going: Tensor, *now: Tensor) -> Tensors:
+            safe = _guarded(going, axes, [*now, *fixed])
 
-        # An example that has finished keeps its state.
-        return while_loop(
-            lambda *now: [over(check, now)[0].max()],
-            lambda *now: _chosen(over(check, now)[0], over(body, now), now),
-            start,
-        )
+            def advance(_: Tensor, *xs: Tensor) -> Tensors:
+                new = _mapped(body, axes, [*xs, *safe[count:]], like)
+                return [*_mapped(check, axes, [*new, *safe[count:]], like), *new]
+
+            begun = [filled_view(True, going, going.device), *safe[:count]]
+            still, *new = while_loop(lambda still, *_: [still.all()], advance, begun)
+            return [going & still, *_chosen(going, new, now)]
+
+        initial = [*_mapped(check, axes, [*start, *fixed], like), *start]
+        return while_loop(lambda going, *_: [going.any()], until_one_finishes, initial)[1:]
 
     def reaches(marked: Any) -> list[bool]:
         found = _reaches_in_a_loop(body, count, marked)
         return [True] * count if check.reaches([*found, *marked[count:]])[0] else found
 
     rules = {"backward": backward, "keeps": (), "jvp": push, "batch": batch}
-    op = Control("while_loop", {"test": check, "body": body}, body.outputs, run, reaches, **rules)
-    return op.on([*state, *extra])
+    named = {"test": check, "body": body}
+    return Control("while_loop", named, body.outputs, run, reaches, _while_op, **rules)
 
 
 def scan(step: Flat, carry: Tensors, xs: Tensors, length: int, reverse: bool) -> Tensors:
@@ -243,6 +344,9 @@ class _Scan:
     def __init__(self, body: Body, carried: int, sliced: int, length: int, reverse: bool) -> None:
         self.body, self.length, self.reverse = body, length, reverse
         self.carried, self.varying = carried, carried + sliced
+
+    def around(self, body: Body) -> _Scan:
+        return _Scan(body, self.carried, self.varying - self.carried, self.length, self.reverse)
 
     def parts(self, items: Sequence[Any]) -> tuple[Any, Any, Any]:
         """Of anything in the order of the inputs: for the carry, the rows, and what is fixed."""
@@ -262,7 +366,11 @@ class _Scan:
         else:
             rules["composition"] = self.with_carries_kept
         reaches = functools.partial(_reaches_in_a_loop, body, self.carried)
-        op = Control("scan", {"step": body}, outputs, self.run, reaches, **rules)
+
+        def remake(step: Body) -> Control:
+            return self.around(step).op(keeps_carries)
+
+        op = Control("scan", {"step": body}, outputs, self.run, reaches, remake, **rules)
         op.loop = self
         return op
 
@@ -271,10 +379,7 @@ class _Scan:
         longer = Body(
             body.inputs, body.constants, body.nodes, body.outputs + body.inputs[: self.carried]
         )
-        keeping = _Scan(
-            longer, self.carried, self.varying - self.carried, self.length, self.reverse
-        )
-        return keeping.op(True).on(inputs)[: len(body.outputs)]
+        return self.around(longer).op(True).on(inputs)[: len(body.outputs)]
 
     def run(self, program: Program, *arrays: Any) -> list[Any]:
         carry, xs, fixed = self.parts(arrays)

@@ -77,10 +77,11 @@ def generated(launch: Callable[..., None]) -> dict[str, Any]:
 
 def can_start_a_chain(node: Node) -> bool:
     """Whether it is a product whose kernel takes an epilogue."""
+    if not isinstance(node.op, Product):
+        return False
     out = node.outputs[0]
     return (
-        isinstance(node.op, Product)
-        and out.device is not None
+        out.device is not None
         and out.device.kind in node.op.epilogue_on
         and out.spec.size >= (LEAST_PRODUCT if out.device.kind == "cpu" else LEAST_CUDA_PRODUCT)
         and out.spec.dtype in (dtypes.float32, dtypes.float64)

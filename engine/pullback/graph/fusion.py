@@ -98,9 +98,9 @@ def _is_number(value: Value, constants: dict[Value, Tensor]) -> bool:
 
 def _fusable_steps(node: Node) -> int | None:
     """An op with no generated kernel stays alone, or it would take its neighbours' away."""
-    device = node.outputs[0].device
     if not isinstance(node.op, Elementwise):
         return 0 if can_start_a_chain(node) and _has_kernels(node) else None
+    device = node.outputs[0].device
     formula = node.op.formula([value.spec for value in node.inputs], node.params)
     if device is not None and _has_kernels(node):
         generator = importlib.import_module(f"pullback_kernels.elementwise.{device.kind}")

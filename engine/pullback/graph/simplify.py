@@ -80,7 +80,7 @@ class Simplifier(Trace):
             return inputs[0]._holding(inputs[0]._data)
         now = settings.current()
         key = op, *map(self.value_of, inputs), *params.items(), now.kernels, now.scope
-        if key not in self._done or op._collective:
+        if key not in self._done or op.effects:
             self._done[key] = self._simplified(op, inputs, params, now.kernels)
         result = self._done[key]
         if type(result) is tuple:
@@ -130,7 +130,7 @@ class Simplifier(Trace):
         return None
 
     def _folds(self, op: Op, inputs: Sequence[Tensor], params: Params) -> bool:
-        if op._collective or any(self.owns(x) or _may_be_fault_flag(x) for x in inputs):
+        if op.effects or any(self.owns(x) or _may_be_fault_flag(x) for x in inputs):
             return False
         largest = max([LARGEST_NEW_CONSTANT, *(x.size for x in inputs if all(x._data.strides))])
         outputs = as_tuple(op._infer([x._spec for x in inputs], params))
@@ -175,7 +175,7 @@ def _may_be_fault_flag(x: Tensor) -> bool:
 
 
 def without_dead_work(body: Body) -> Body:
-    nodes = body.needed_for(body.outputs, keep=Node.runs_even_if_unused)
+    nodes = body.needed_for(body.outputs, keep=Node.has_effects)
     used = {*body.outputs, *(value for node in nodes for value in node.inputs)}
     constants = {value: x for value, x in body.constants.items() if value in used}
     return Body(body.inputs, constants, nodes, body.outputs)

@@ -8,7 +8,7 @@ from typing import Any
 from pullback.autodiff.tape import Recorder, gradient_or_zeros
 from pullback.core.sparse import SparseRows
 from pullback.core.tensor import Tensor
-from pullback.graph.body import Body
+from pullback.graph.body import Body, Node
 from pullback.graph.program import Program
 from pullback.graph.simplify import simplified, without_dead_work
 
@@ -55,11 +55,10 @@ class Split:
         seeded = set(dys)
         for node in both.nodes:
             seeded.update(() if seeded.isdisjoint(node.inputs) else node.outputs)
-        forward = both.needed_for(
-            outs, lambda n: n.runs_even_if_unused() and n.outputs[0] not in seeded
-        )
+        forward = both.needed_for(outs, lambda n: n.has_effects() and seeded.isdisjoint(n.inputs))
+        done = set(forward)
         available = {*ins, *(value for node in forward for value in node.outputs)}
-        backward = [node for node in both.needed_for(grads) if node.outputs[0] not in available]
+        backward = [node for node in both.needed_for(grads, Node.has_effects) if node not in done]
         read = dict.fromkeys([*grads, *(value for node in backward for value in node.inputs)])
         saved = [value for value in read if value in available]
         self.forward = Program(without_dead_work(Body(ins, both.constants, forward, outs + saved)))

@@ -132,7 +132,8 @@ class Trace(Interpreter):
         nodes = self.body.needed_for([tensor._data])
         needed = {tensor._data, *(value for node in nodes for value in node.inputs)}
         inputs = [value for value in self.body.inputs if value in needed]
-        if inputs and not (use is FOR_VARIABLE and self.examples.keys() >= set(inputs)):
+        varies = inputs or any(map(Node.has_effects, nodes))
+        if varies and not (use is FOR_VARIABLE and self.examples.keys() >= set(inputs)):
             raise NoValueError(
                 "a traced tensor has no value yet, so Python cannot convert it or branch on it, "
                 f"at {users_line()}\n{INSTEAD.get(use, _INSTEAD_OF_BRANCHING)}"

@@ -40,7 +40,7 @@ def with_updates_merged(body: Body) -> Body:
 
 
 def _is_update(node: Node) -> bool:
-    whole = len(node.replaces) == len(node.outputs) and node.outputs[0].spec.size > 0
+    whole = 0 < len(node.replaces) == len(node.outputs) and node.outputs[0].spec.size > 0
     return whole and isinstance(node.op, Elementwise) and has_generated_kernel(node)
 
 

@@ -69,8 +69,8 @@ embedding_op: Op = builtin(
             Sample(np.ones((2, 3)), [0.0]).raises(DtypeError),
             Sample(np.ones((0, 3)), [0]).raises(ShapeError),
         ],
+        effects=True,
     ),
-    checks_values=True,
 )
 
 

@@ -93,8 +93,8 @@ cross_entropy_op: Op = builtin(
         backward=[lambda dy, logits, labels, **p: cross_entropy_bp_op(logits, labels, dy, **p)],
         batch=batching.as_leading_axis(lambda: cross_entropy_op),
         samples=_samples,
+        effects=True,
     ),
-    checks_values=True,
 )
 cross_entropy_bp_op: Op = builtin(
     Op(

@@ -196,8 +196,8 @@ lstm_op: Op = builtin(
         composition=_composition,
         batch=_batch(lambda: lstm_op, weights=1, states=(2, 3)),
         samples=_samples,
+        effects=True,
     ),
-    checks_values=True,
 )
 # Strided, so that the zero gradients of unused outputs are never written out.
 lstm_bp_op: Op = builtin(

@@ -80,8 +80,8 @@ _within_op = builtin(
         lambda steps, **_: steps,
         reference=_require_within,
         samples=[Sample(3, most=3), Sample([1, 2], most=3)],
+        effects=True,
     ),
-    checks_values=True,
 )
 
 

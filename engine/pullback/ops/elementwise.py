@@ -23,7 +23,7 @@ from pullback.core.sample import Sample
 from pullback.core.spec import Spec, broadcast
 from pullback.core.tensor import Tensor
 from pullback.devices import Device
-from pullback.errors import DerivativeError
+from pullback.errors import MissingDerivativeError
 from pullback.ops import batching, rules
 from pullback.ops.formulas import trace_formula
 from pullback_kernels.elementwise.formula import Formula
@@ -127,7 +127,7 @@ class Elementwise(Op):
         for i, like in enumerate(inputs):
             if wanted[i]:
                 if i >= len(self._slopes):
-                    raise DerivativeError(f"{self.name}: has no slope for {self._names[i]}")
+                    raise MissingDerivativeError(f"{self.name}: has no slope for {self._names[i]}")
                 gradients[i] = rules.sum_to(self._slopes[i].product(dy, inputs, out), like)
         return gradients
 

@@ -24,15 +24,13 @@ _ONLY_LAUNCH = {
 def builtin(
     op: AnyOp,
     *,
-    checks_values: bool = False,
-    collective: bool = False,
     only_moves: bool = False,
     on_host: Callable[..., Any] | None = None,
 ) -> AnyOp:
     """The options are explained in `Op`."""
     assert op.name not in BUILTIN, op.name
-    BUILTIN[op.name], op._trusted, op._checks_values = op, True, checks_values
-    op._collective, op._only_moves, op._on_host = collective, only_moves, on_host
+    BUILTIN[op.name], op._trusted = op, True
+    op._only_moves, op._on_host = only_moves, on_host
     return op
 
 

@@ -55,6 +55,9 @@ class Packing:
 class FlatFunction:
     """Arguments and results that are not floats stay out of the vectors."""
 
+    # What `pull` comes from.
+    rule = "the backward rule"
+
     def __init__(self, f: Callable[..., Any], args: Sequence[Any], name: str = "check_op") -> None:
         self._f, self._args = f, _with_tensors(tuple(args))
         self.inputs = _packing(self._args, "input")
@@ -93,6 +96,24 @@ class FlatFunction:
         tangents = self.inputs.unpack(direction)
         return self.outputs.pack(jvp(self.of_floats, self.inputs.tensors, tangents)[1])
 
+    def by_forward_mode(self) -> "FlatFunction":
+        """The same function with a `pull` that needs no backward rule, at a push for each input."""
+        flat = _Pushed(self._f, self._args)
+        flat.inputs.names, flat.outputs.names = self.inputs.names, self.outputs.names
+        return flat
+
+    def part(self, output: int, varied: int) -> "FlatFunction":
+        """One output as a function of one input."""
+
+        def function(x: Tensor) -> Tensor:
+            floats = [x if i == varied else given for i, given in enumerate(self.inputs.tensors)]
+            return self.of_floats(*floats)[output]
+
+        flat = FlatFunction(function, [self.inputs.tensors[varied]])
+        flat.inputs.names = [self.inputs.names[varied]]
+        flat.outputs.names = [self.outputs.names[output]]
+        return flat
+
     def backward_pass(self, weights: Array) -> "FlatFunction":
         """The gradients, as a function of the inputs and of the outputs' gradients."""
         count = len(self.inputs.tensors)
@@ -104,6 +125,17 @@ class FlatFunction:
         flat.inputs.names = [*self.inputs.names, *(f"dy of {n}" for n in self.outputs.names)]
         flat.outputs.names = [f"the gradient of {name}" for name in self.inputs.names]
         return flat
+
+
+class _Pushed(FlatFunction):
+    rule = "forward mode"
+
+    @cached_property
+    def _columns(self) -> Array:
+        return np.array([self.push(np.eye(1, self.x.size, i)[0]) for i in range(self.x.size)])
+
+    def pull(self, weights: Array) -> Array:
+        return np.asarray(self._columns @ weights)
 
 
 def _is_float(x: Any) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pullback.errors import DerivativeError, KinkWarning
+from pullback.errors import DerivativeError, KinkWarning, MissingDerivativeError
 from pullback.testing import blame
 from pullback.testing.compare import Array
 from pullback.testing.differences import Search, central_column, default_steps, unit
@@ -89,21 +89,22 @@ class Checker:
         self.kinks: list[str] = []
 
     def check(self, f: FlatFunction, order: int, *, suspect_users_ops: bool = False) -> None:
-        for level, function in enumerate(_orders(f, order), 1):
-            problem = self._problem(function)
-            # The ops around a wrong one can shrink its error below the noise, so ask it alone too.
-            culprit = self._culprit(function, bool(problem)) if problem or suspect_users_ops else ""
-            if problem or culprit:
-                title = "the gradient" if level == 1 else f"the derivative of order {level}"
-                unexplained = (
-                    "Each op passes alone, so look for a value that leaves through .numpy() or "
-                    ".item(), or a function that gives other results on each call."
-                )
-                lines = (
-                    f"{title} is wrong{': ' if problem else '.'}{problem}",
-                    culprit or unexplained,
-                )
-                raise AssertionError("\n".join(lines))
+        for level, function in enumerate(orders(f, order), 1):
+            self.check_level(function, level, suspect_users_ops)
+
+    def check_level(self, f: FlatFunction, level: int, suspect_users_ops: bool = False) -> None:
+        """The first derivative of `f`, which is that of order `level` of the user's function."""
+        problem = self._problem(f)
+        # The ops around a wrong one can shrink its error below the noise, so ask it alone too.
+        culprit = self._culprit(f, bool(problem)) if problem or suspect_users_ops else ""
+        if problem or culprit:
+            title = "the gradient" if level == 1 else f"the derivative of order {level}"
+            unexplained = (
+                "Each op passes alone, so look for a value that leaves through .numpy() or "
+                ".item(), or a function that gives other results on each call."
+            )
+            lines = f"{title} is wrong{': ' if problem else '.'}{problem}", culprit or unexplained
+            raise AssertionError("\n".join(lines))
 
     def _problem(self, f: FlatFunction) -> str:
         """What is wrong with the first derivative, or nothing."""
@@ -119,7 +120,7 @@ class Checker:
                 entry = search.measure(row, column)
                 where = (
                     f"the derivative of {f.outputs.describe(row)} by {f.inputs.describe(column)} "
-                    f"(= {f.x[column]:.6g}) is {entry.analytic:.6g} by the backward rule"
+                    f"(= {f.x[column]:.6g}) is {entry.analytic:.6g} by {f.rule}"
                 )
                 if entry.wrong:
                     return f"{where}, but {entry.numeric:.6g} by finite differences."
@@ -157,7 +158,7 @@ def _not_finite(values: Array, describe: Callable[[int], str]) -> str:
     return "" if np.isfinite(values[at]) else f"{describe(at)} is {shown}."
 
 
-def _orders(f: FlatFunction, order: int) -> Iterator[FlatFunction]:
+def orders(f: FlatFunction, order: int) -> Iterator[FlatFunction]:
     yield f
     for level in range(1, order):
         f = f.backward_pass(np.random.default_rng(level).uniform(0.5, 1.5, f.y.size))
@@ -178,7 +179,7 @@ def _modes_disagree(f: FlatFunction, search: Search) -> str:
     try:
         if gap(columns) <= 1:
             return ""
-    except DerivativeError:  # an opaque kernel pair has reverse mode only
+    except MissingDerivativeError:  # an opaque kernel pair has reverse mode only
         return ""
     while len(columns) > 1:
         columns = max(np.array_split(columns, 2), key=gap)

@@ -6,17 +6,12 @@ thing changed at a time, to name the fault.
 """
 
 from collections.abc import Container, Sequence
-from typing import Any
-
-import numpy as np
 
 from pullback.core.eager import Plan
 from pullback.core.interpreter import as_tuple
 from pullback.testing.compare import Array, differing_bits, first_place
+from pullback.testing.padding import Padded
 from pullback.testing.samples import Trial
-
-MARGIN = 256  # bytes
-DIRT = 0x7F
 
 
 def check_memory(what: str, trial: Trial, plan: Plan) -> None:
@@ -58,30 +53,11 @@ def check_inputs_intact(what: str, trial: Trial, inputs: Sequence[Array]) -> Non
 def _run(what: str, trial: Trial, plan: Plan, soiled: Container[int]) -> list[Array]:
     """The outputs. `soiled` are the kernel's arguments, by position, that lie in dirt."""
     assert plan.fill is not None
-    count, arguments = len(trial.arrays), [*trial.arrays, *as_tuple(plan.outputs)]
-    bytes_ = [DIRT * (i in soiled) for i in range(len(arguments))]
-    blocks = []
-    for i, like in enumerate(arguments):
-        block = np.full(like.size * like.dtype.itemsize + 2 * MARGIN, bytes_[i], "u1")
-        if i < count:
-            _middle(block, like)[...] = like
-        blocks.append(trial.device.from_host(block))
-    arrays = [*map(_middle, blocks, arguments)]
-    plan.fill(arrays[:count], arrays[count:], trial.params)
-
-    blocks = [*map(trial.device.to_host, blocks)]
-    for i, (block, like) in enumerate(zip(blocks, arguments, strict=True)):
-        name = f"input {i}" if i < count else f"output {i - count}"
-        for margin, side in (block[MARGIN - 1 :: -1], "before"), (block[-MARGIN:], "after"):
-            if (touched := margin != bytes_[i]).any():
-                distance = touched.argmax() // like.dtype.itemsize + 1
-                raise AssertionError(
-                    f"{what} wrote outside {name}, at element {distance} {side} it"
-                )
-    arrays = [*map(_middle, blocks, arguments)]
+    count, likes = len(trial.arrays), [*trial.arrays, *as_tuple(plan.outputs)]
+    padded = Padded(trial.device, likes, count, soiled)
+    for array, original in zip(padded.arrays, trial.arrays, strict=False):
+        trial.device.copy(trial.device.from_host(original), array)
+    padded.run(what, plan.fill, trial.params)
+    arrays = [*map(trial.device.to_host, padded.arrays)]
     check_inputs_intact(what, trial, arrays[:count])
     return arrays[count:]
-
-
-def _middle(block: Any, like: Any) -> Any:
-    return block[MARGIN:-MARGIN].view(like.dtype).reshape(like.shape)

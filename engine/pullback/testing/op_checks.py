@@ -20,14 +20,15 @@ from pullback.core.op import Op
 from pullback.core.sample import Sample
 from pullback.core.tensor import Tensor
 from pullback.devices import Device
-from pullback.errors import DerivativeError, DeviceError
+from pullback.errors import DerivativeError, DeviceError, MissingDerivativeError
 from pullback.graph.jit import jit
 from pullback.ops.shape import stack
 from pullback.ops.update import copy_op
 from pullback.testing.compare import assert_close
 from pullback.testing.flat import FlatFunction
-from pullback.testing.gradients import GROUPS, Checker
+from pullback.testing.gradients import GROUPS, Checker, orders
 from pullback.testing.kernel_checks import check_kernels
+from pullback.testing.padding import padded_kernels
 from pullback.testing.samples import Trial, trials
 from pullback_kernels.runtime import sim
 from pullback_kernels.runtime.cuda import gpu
@@ -51,7 +52,7 @@ def check_op(op: Op, device: str | Device | None = None, *, repeatable: bool = T
     if not isinstance(op, Op):
         raise TypeError(f"check_op: takes a pb.Op, not {op!r}. For a function, use check_gradients")
     for each in [devices.find(device)] if device else _devices_for(op):
-        with settings.device(each):
+        with settings.device(each), padded_kernels():
             floats = [dtype for dtype in FLOATS if _runs_in(op, dtype)] or FLOATS
             _check_kernels_in_any_order(op, floats, repeatable)
             with settings.kernels("tuned"):
@@ -62,8 +63,9 @@ def check_op(op: Op, device: str | Device | None = None, *, repeatable: bool = T
                     if op.backward is not None or op.composition is not None:
                         check_derivatives(trial, 1, GROUPS // 4)
                         check_subsets(trial)
-                        with contextlib.suppress(DerivativeError):
-                            check_derivatives(trial, 2, GROUPS // 16)
+                        _check_those_that_exist(trial, 2)
+                    elif op.jvp is not None or op.linear:
+                        _check_those_that_exist(trial, 1)
                     check_batching(trial)
                     check_compiled(trial)
 
@@ -152,12 +154,42 @@ def _subsets(places: Sequence[int]) -> Iterator[tuple[int, ...]]:
 def check_derivatives(trial: Trial, order: int, groups: int) -> None:
     """Reverse mode against finite differences, and forward mode against reverse mode."""
     if places := _varied(trial):
-        flat = FlatFunction(*_function_of(trial, places))
-        flat.inputs.names = [f"input {i}" for i in places]
-        try:
-            Checker(None, groups).check(flat, order)
-        except AssertionError as error:
-            raise AssertionError(f"{trial}: {error}") from None
+        with _reported(trial):
+            Checker(None, groups).check(_flat(trial, places), order)
+
+
+def _check_those_that_exist(trial: Trial, level: int) -> None:
+    """The derivatives of one order. If the op lacks some, the others one by one, in either mode."""
+
+    def exists(f: FlatFunction) -> bool:
+        with contextlib.suppress(MissingDerivativeError), _reported(trial):
+            Checker(None, GROUPS // 16).check_level(f, level)
+            return True
+        return False
+
+    if places := _varied(trial):
+        *_, whole = orders(_flat(trial, places), level)
+        sizes = len(whole.outputs.tensors), len(whole.inputs.tensors)
+        for pair in () if exists(whole) else itertools.product(*map(range, sizes)):
+            if not exists(part := whole.part(*pair)):
+                exists(part.by_forward_mode())
+
+
+def _flat(trial: Trial, places: Sequence[int]) -> FlatFunction:
+    flat = FlatFunction(*_function_of(trial, places))
+    flat.inputs.names = [f"input {i}" for i in places]
+    return flat
+
+
+@contextlib.contextmanager
+def _reported(trial: Trial) -> Iterator[None]:
+    """A rule that fails is a fault like a wrong one."""
+    try:
+        yield
+    except MissingDerivativeError:
+        raise
+    except (AssertionError, DerivativeError) as error:
+        raise AssertionError(f"{trial}: {error}") from None
 
 
 def check_subsets(trial: Trial, *, needs_forward_mode: bool = False) -> None:
@@ -173,7 +205,7 @@ def check_subsets(trial: Trial, *, needs_forward_mode: bool = False) -> None:
         what, (part, varied) = f"{trial}: by inputs {subset} alone,", _function_of(trial, subset)
         found = vjp(part, *varied)[1](dys)
         _assert_same(f"{what} reverse mode differs", found, [gradients[i] for i in subset], trial)
-        with contextlib.suppress(*[] if needs_forward_mode else [DerivativeError]):
+        with contextlib.suppress(*[] if needs_forward_mode else [MissingDerivativeError]):
             padded = [t if i in subset else 0 * t for i, t in tangents.items()]
             found = jvp(part, varied, [tangents[i] for i in subset])[1]
             _assert_same(
