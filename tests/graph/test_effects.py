@@ -85,6 +85,13 @@ def test_an_op_that_gives_nothing(device, result):
     assert seen == [2, 2, 2, 2, 4, 5]
 
 
+def test_a_reference_that_gives_nothing():
+    seen = []
+    log = pb.Op("log", lambda x: (), reference=lambda x: seen.append(x.item()), effects=True)
+    pb.jit(lambda x: log(x + 1))(1.0)
+    assert seen == [2]
+
+
 def test_a_composition_does_not_stand_in_for_the_effects():
     seen = []
     log, x = logger(seen, composition=lambda x: x), pb.asarray(2.0)

@@ -264,6 +264,8 @@ def _reference_plan(
                 return results
             if type(outputs) is Spec:
                 return op._conform(results, outputs, device)
+            if not outputs:
+                return ()
             if not isinstance(results, tuple | list) or len(results) != len(outputs):
                 raise TypeError(f"{op.name}: the reference must give {len(outputs)} arrays")
             return [op._conform(*pair, device) for pair in zip(results, outputs, strict=True)]
