@@ -14,7 +14,7 @@ from pullback.core.interpreter import Params, Rule, as_tuple, dropped_gradient, 
 from pullback.core.op import Op, call_rule, extras
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
-from pullback.errors import DerivativeError, ShapeError
+from pullback.errors import DerivativeError, MissingDerivativeError, ShapeError
 from pullback.ops.creation import filled_view
 from pullback.ops.precision import in_full_precision
 
@@ -33,6 +33,8 @@ class Dual(Wrapped):
 
 
 class Forward(Level):
+    derivatives = 1
+
     def dual(self, primal: Tensor, tangent: Tensor | DerivativeError | None) -> Tensor:
         if tangent is None or not primal._spec.inexact:
             return primal
@@ -40,6 +42,11 @@ class Forward(Level):
 
     def expands(self, op: Op) -> bool:
         return op.composition is not None and op.jvp is None and not op.linear
+
+    def expand(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
+        if op.effects:
+            self.below.apply(op, [self.unwrapped(x) for x in inputs], params)
+        return super().expand(op, inputs, params)
 
     def interpret(
         self,
@@ -57,7 +64,7 @@ class Forward(Level):
     def attach(
         self, values: Sequence[Tensor], inputs: Sequence[Tensor], rule: Rule
     ) -> list[Tensor]:
-        level = self.again()
+        level = _Primals(self.level)
 
         def pull(dys: Any, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
             with level.again():
@@ -86,9 +93,7 @@ class Forward(Level):
         try:
             found = found or push([t if t is None else t._alias() for t in tangents])  # type: ignore[union-attr]
         except DerivativeError as error:
-            found = [DerivativeError(f"{name}: has no forward mode, because {error}")] * len(
-                outputs
-            )
+            found = [type(error)(f"{name}: has no forward mode, because {error}")] * len(outputs)
         return [self.dual(y, tangent) for y, tangent in zip(outputs, found, strict=True)]
 
     def write(self, variable: Variable, value: Tensor) -> None:
@@ -101,6 +106,27 @@ class Forward(Level):
 
     def follows(self, tensor: Tensor) -> bool:
         return bool(self.own(tensor)) or self.below.follows(tensor)
+
+
+class _Primals(Forward):
+    """Drops a level's tangents, for the backward rule that is to give one of them."""
+
+    derivatives = 0
+
+    def __init__(self, level: object) -> None:
+        self.level = level
+
+    def _carry(
+        self,
+        name: str,
+        outputs: Sequence[Tensor],
+        duals: Sequence[Dual | None],
+        push: Callable[[Any], Tangents],
+    ) -> list[Tensor]:
+        return list(outputs)
+
+    def follows(self, tensor: Tensor) -> bool:
+        return self.below.follows(self.unwrapped(tensor))
 
 
 def _push(
@@ -140,10 +166,13 @@ def _transposed(
     dys = [filled_view(0, y, y.device) if y._spec.inexact else None for y in outputs]
     recorder = Recorder()
     recorder.followed.update(dy._id for dy in dys if dy is not None)
-    with recorder:
-        copies = tuple(dy if dy is None else dy._alias() for dy in dys)
-        pulled = pull(copies, [t is not None for t in tangents])
-        gradients = [g if g is None else g._tensor() for g in pulled]
+    try:
+        with recorder:
+            copies = tuple(dy if dy is None else dy._alias() for dy in dys)
+            pulled = pull(copies, [t is not None for t in tangents])
+            gradients = [g if g is None else g._tensor() for g in pulled]
+    except DerivativeError as error:  # a backward may well take `dy` out of Pullback's ops
+        raise MissingDerivativeError(*error.args) from error
     pairs = zip(gradients, tangents, strict=True)
     seeds = [(g._id, t) for g, t in pairs if g is not None and t is not None]
     found = recorder.pull(seeds, (dy._id for dy in dys if dy is not None), keep=False)

@@ -39,6 +39,8 @@ Entry = tuple[Op | Rule | FusedBackward, list[int], Any, list[Any], Any, Params]
 class Recorder(Interpreter):
     """Follows the tensors whose ids are in `followed`, and all that is computed from them."""
 
+    derivatives = 1
+
     def __init__(self) -> None:
         self.followed: set[int] = set()
         self.entries: list[Entry] = []
@@ -57,6 +59,8 @@ class Recorder(Interpreter):
             return self.below.apply(op, inputs, params)
         rule, wanted, kept, keeps_output = recipe
         if rule is None:
+            if op.effects and not op._trusted:  # a built-in composition has the same effects
+                self.below.apply(op, inputs, params)
             return self.expand(op, inputs, params)
 
         result = self.below.apply(op, inputs, params)
@@ -225,6 +229,7 @@ class Tape(Block):
     def __init__(self, persistent: bool = False) -> None:
         self.persistent = persistent
         self._recorder = _VariableRecorder()
+        self._recorder.derivatives = 2 if persistent else 1  # it can record its own backward pass
         # The ids made during each `with` block; the last is open while the tape records.
         self._spans: list[list[float]] = []
 

@@ -44,7 +44,7 @@ FOR_TRUTH, FOR_VARIABLE = _Purpose("bool"), _Purpose("Variable")
 class Rule:
     """A backward pass made at run time: `pull(dys, wanted)` gives a gradient for each input."""
 
-    _checks_values = _collective = False
+    effects = False
 
     def __init__(self, name: str, pull: Callable[[Any, Sequence[bool]], Sequence[Any]]) -> None:
         self.name, self.pull = name, pull
@@ -57,6 +57,8 @@ class Interpreter(Block):
     """Hands everything on. `with interpreter:` puts it on top of the stack."""
 
     below: Interpreter
+    # How many derivatives it may take of what passes through it, where 2 stands for any number.
+    derivatives = 0
 
     def __enter__(self) -> Self:
         self.below = top()

@@ -53,4 +53,4 @@ def _last_to_raise(nodes: Collection[Node]) -> int:
 def _may_raise(node: Node) -> bool:
     op = node.op
     is_users = not getattr(op, "_trusted", False)
-    return is_users or node.runs_even_if_unused() or op.name in _RAISING or hasattr(op, "bodies")
+    return is_users or node.has_effects() or op.name in _RAISING or hasattr(op, "bodies")
