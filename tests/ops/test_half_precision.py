@@ -177,3 +177,13 @@ def test_an_lstm_keeps_its_cell_in_float32(dtype):
         return nn.lstm(x, w, w, pb.asarray([9, 9, 0.125, 9], dtype))[1][1]
 
     assert_rounded_once(last_cell(dtype), last_cell("float64"), dtype)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pb.jit])
+def test_a_float_within_range_is_compared_as_numpy_does(run, device):
+    values = np.array([0, 0.1, 0.3, np.inf], "float16")
+    compare = run(lambda x, number: pb.stack([x == number, x <= number, number > x]))
+    for number in 0.1, 0.3, 1e-8, 1e5:
+        like = values if 1e-4 < number < 6e4 else values.astype("float64")
+        expected = [like == number, like <= number, number > like]
+        np.testing.assert_array_equal(compare(pb.asarray(values), number).numpy(), expected)

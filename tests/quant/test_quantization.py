@@ -103,6 +103,7 @@ def bytes_of(x):
 
 
 INTEGER_BODIES = {
+    "checkpoint": lambda q, x: pb.checkpoint(lambda x: q(2 * x))(x),
     "cond": lambda q, x: pb.cond(x[0] > 0, lambda: q(x), lambda: q(-x)),
     "scan": lambda q, x: pb.scan(lambda carry, row: (carry, q(2 * row)), 0, x)[1],
     "carry": lambda q, x: pb.scan(lambda carry, row: (row, q(carry)), 0.0, x)[1],

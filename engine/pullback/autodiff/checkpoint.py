@@ -9,11 +9,14 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import itertools
+import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from pullback.autodiff.capture import Call, Capture
+from pullback.autodiff.custom import CustomRule
 from pullback.autodiff.forward import Forward
 from pullback.autodiff.reverse import as_tensors
 from pullback.autodiff.tape import Recorder, gradient_or_zeros
@@ -67,6 +70,7 @@ class _Step(NamedTuple):
     inputs: list[int]
     outputs: list[int]
     kernels: str
+    reaches: Callable[[Sequence[bool]], Sequence[bool]]
 
 
 @dataclasses.dataclass
@@ -153,10 +157,20 @@ class _Log(Capture):
             return
         reached = reaches([*map(self.follows, inputs)])
         ids = [y._id for y in outputs]
-        self._steps.append(_Step(run, [*map(self._key, inputs)], ids, settings.current().kernels))
+        keys, kernels = [*map(self._key, inputs)], settings.current().kernels
+        self._steps.append(_Step(run, keys, ids, kernels, reaches))
         self._objects += map(weakref.ref, outputs)
         for y, has in zip(outputs, reached, strict=True):
             self._made[y._id] = has and y._spec.inexact
+
+    def _is_taped(self, x: Tensor) -> bool:
+        """Unlike `follows`, it does not count a graph that might be differentiated later."""
+        marked = set[int]().union(*(tape.followed for tape in _tapes()))
+        logs = [each for each in interpreter.stack() if isinstance(each, _Log)]
+        for step in itertools.chain(*(log._steps for log in reversed(logs))):
+            reached = step.reaches([key in marked for key in step.inputs])
+            marked.update(itertools.compress(step.outputs, reached))
+        return x._id in marked
 
     def _key(self, x: Tensor) -> int:
         key = x._id or new_id()  # plain numbers have no id
@@ -179,18 +193,25 @@ class _Log(Capture):
         return _Script(name, [*given], steps[::-1], keys, followed), [*given.values()]
 
     def apply(self, op: Op, inputs: Tensors, params: Params) -> Any:
+        if op._refuses_derivatives and self._is_taped(inputs[0]):
+            with Recorder():
+                op._compose(inputs, params)
         result = self.below.apply(op, inputs, params)
         outputs = as_tuple(result)
+        count, floats = len(outputs), [y._spec.inexact for y in outputs]
 
         def reaches(followed: Sequence[bool]) -> Sequence[bool]:
             varied = [has and i not in op.constant for i, has in enumerate(followed)]
-            return op._reaches(varied, len(outputs))
+            return [*map(operator.and_, floats, map(bool, op._reaches(varied, count)))]
 
         self.add(functools.partial(_apply, op, params), inputs, outputs, reaches)
         return result
 
     def attach(self, values: Tensors, inputs: Tensors, rule: Rule) -> list[Tensor]:
         outputs, count = self.below.attach(values, inputs, rule), len(values)
+        if isinstance(rule, CustomRule):  # its closure must keep the ids that the replay replaces
+            inside = {id(y) for y in self.survivors() if y._id > rule.first_id}
+            self._objects = [each for each in self._objects if id(each()) not in inside]
         run = _Attach(rule, count)
         self.add(run, [*values, *inputs], outputs, lambda has: [any(has[count:])] * count)
         return outputs

@@ -23,7 +23,7 @@ from pullback.core.interpreter import (
 )
 from pullback.core.op import Op
 from pullback.core.spec import Spec
-from pullback.core.tensor import Tensor
+from pullback.core.tensor import Operand, Tensor
 from pullback.devices import Device
 from pullback.errors import NoValueError
 from pullback.graph.body import Body, Node, Value
@@ -77,7 +77,10 @@ class Trace(Interpreter):
 
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
         key = op, *[part for x in inputs for part in (x._spec, x._device)], *params.items()
-        if key not in self._inferred:
+        if (
+            any(isinstance(value, Operand) for value in params.values())
+            or key not in self._inferred
+        ):
             specs = op._infer([x._spec for x in inputs], params)
             self._inferred[key] = specs, op._devices(inputs, params, len(as_tuple(specs)))
         specs, devices = self._inferred[key]

@@ -61,6 +61,7 @@ def binary(
     formula: Function | None = None,
     kinds: str = "fc",
     domain: Domain = ANYWHERE,
+    operand: Callable[[Any, Any], Any] = lambda x, other: x,
     **options: Any,
 ) -> Binary:
     op = _record(name, "x1 x2", kinds, slopes, formula, _samples(2, kinds, domain), options)
@@ -81,7 +82,7 @@ def binary(
             return function(x1._tensor(), x2)
         if isinstance(x2, Variable):
             return function(x1, x2._tensor())
-        return op._on((x1, x2), inexact=inexact)
+        return op._on((operand(x1, x2), operand(x2, x1)), inexact=inexact)
 
     return published(function, name, doc)
 

@@ -2,9 +2,13 @@
 
 from typing import Any
 
+import numpy as np
+
 from pullback.core import convert
-from pullback.core.dtypes import Dtype, bool_
+from pullback.core.dtypes import Dtype, bool_, float16
 from pullback.core.tensor import Tensor
+from pullback.core.weak import WeakFloat
+from pullback.ops.arithmetic import where
 from pullback.ops.define import POSITIVE, binary, unary
 
 
@@ -12,10 +16,32 @@ def _to_bool(dtype: Dtype) -> Dtype:
     return bool_
 
 
-_ORDERED: dict[str, Any] = {"kinds": "biuf", "result": _to_bool}
+def _as_stored(x: Any, other: Any) -> Any:
+    """A number as the half beside it would hold it, unless it is out of that dtype's range.
 
-equal = binary("equal", "x1 == x2", None, kinds="biufc", result=_to_bool)
-not_equal = binary("not_equal", "x1 != x2", None, kinds="biufc", result=_to_bool)
+    So a half made from 0.1 equals 0.1, and a half of 0 is still less than 1e-8.
+    """
+    is_half = type(other) is Tensor and other._spec.inexact and other.dtype.itemsize == 2
+    if not is_half or not (type(x) is float or (type(x) is WeakFloat and x._kind == "f")):
+        return x
+    rounding = 2.0**-11 if other.dtype == float16 else 2.0**-8
+
+    def stored(exact: Tensor) -> Tensor:
+        rounded = exact.astype(other.dtype).astype(exact.dtype)
+        return where(abs(rounded - exact) <= abs(exact) * rounding, rounded, exact)
+
+    if type(x) is WeakFloat:
+        return x._then(stored)
+    with np.errstate(over="ignore"):
+        rounded = float(other.dtype.type(x))
+    return rounded if abs(rounded - x) <= abs(x) * rounding else x
+
+
+_COMPARED: dict[str, Any] = {"result": _to_bool, "operand": _as_stored}
+_ORDERED = {"kinds": "biuf", **_COMPARED}
+
+equal = binary("equal", "x1 == x2", None, kinds="biufc", **_COMPARED)
+not_equal = binary("not_equal", "x1 != x2", None, kinds="biufc", **_COMPARED)
 less = binary("less", "x1 < x2", None, **_ORDERED)
 less_equal = binary("less_equal", "x1 <= x2", None, **_ORDERED)
 greater = binary("greater", "x1 > x2", None, **_ORDERED)
