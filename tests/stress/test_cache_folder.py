@@ -98,6 +98,44 @@ def test_a_folder_that_fills_up_keeps_no_part_of_an_entry(tmp_path):
     assert [path.name[:5] for path in tmp_path.iterdir()] == ["fits-"]
 
 
+def fill(names):
+    for name in names:
+        assert cache.cached(name, "", lambda: bytes(100_000)) == bytes(100_000)
+
+
+def test_a_full_folder_loses_its_least_used_entries_and_no_other_file(
+    builds, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("PULLBACK_CACHE_MB", "1")
+    others = [tmp_path / name for name in ("notes", f"run-{'a' * 24}", f"run-{'a' * 32}", "a.tmp")]
+    fill(["favourite"])
+    draft = Path(f"{next(tmp_path.iterdir())}.{'0' * 16}.tmp")  # of a process that was killed
+    for path in *others, draft:
+        path.write_bytes(b"mine")
+    for number in range(30):
+        for path in tmp_path.iterdir():  # a clock may be coarser than this loop
+            os.utime(path, (0, path.stat().st_mtime - 1))
+        fill([f"entry{number}", "favourite"])
+        assert sum(path.stat().st_size for path in tmp_path.iterdir()) <= 1 << 20
+    fill(["entry29", "entry24", "entry0"])
+    assert builds[31:] == ["entry0"] and builds.count("favourite") == 1
+    assert all(path.read_bytes() == b"mine" for path in others) and not draft.exists()
+
+
+def test_processes_may_evict_what_others_are_reading(tmp_path):
+    code = """
+        from pullback_kernels.runtime import cache
+
+        for i in range(600):
+            content = bytes([i * i % 41]) * 100_000
+            assert cache.cached("entry", str(content[0]), lambda: content) == content
+    """
+    variables = {"PULLBACK_CACHE_DIR": tmp_path, "PULLBACK_CACHE_MB": 1}
+    for each in [start_python(code, **variables) for _ in range(2)]:
+        finish(each)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.2 * (1 << 20)
+
+
 def test_a_tilde_never_names_a_folder_in_the_working_directory(monkeypatch):
     monkeypatch.setenv("HOME", "/home/me")
     monkeypatch.setenv("PULLBACK_CACHE_DIR", "~/kernels")

@@ -2,16 +2,28 @@
 
 The cache is only ever a shortcut: an entry that is corrupt, or a folder that cannot be written,
 costs a compilation and nothing else. Entries appear by rename, so processes can share a folder.
+When it is full, the entries that were used longest ago go.
 """
 
 import contextlib
 import hashlib
 import os
+import re
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+DEFAULT_MEGABYTES = 256
+# A process looks at the folder with its first new entry, and whenever it has added this share.
+SLACK = 1 / 16
+
+_BLOCK_BYTES = 4096
+# An entry or its draft. The last digits of an entry check the rest, as no other file's do.
+_OWN_NAME = re.compile(r"(.+-[0-9a-f]{24})([0-9a-f]{8})(\.[0-9a-f]{16}\.tmp)?")
 _DIGEST_BYTES = hashlib.sha256().digest_size
 _listeners: list[Callable[[str], None]] = []
+# For each folder, the bytes that this process may still add before it looks again.
+_room: dict[Path, float] = {}
 
 
 def folder() -> Path:
@@ -22,10 +34,18 @@ def folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or default, "pullback")
 
 
+def most_bytes() -> int:
+    given = os.environ.get("PULLBACK_CACHE_MB") or str(DEFAULT_MEGABYTES)
+    if not given.isdecimal():
+        raise ValueError(f"PULLBACK_CACHE_MB must be a whole number of megabytes, not {given!r}")
+    return int(given) << 20
+
+
 def cached(name: str, key: str, build: Callable[[], bytes]) -> bytes:
     """What `build` gives, from disk if it was built before. `key` holds all that it depends on."""
     identity = hashlib.sha256(key.encode()).digest()
-    path = folder() / f"{name}-{identity.hex()[:24]}"
+    stem = f"{name}-{identity.hex()[:24]}"
+    path = folder() / (stem + _check_digits(stem))
 
     def seal(content: bytes) -> bytes:
         """It covers the key too, or a sound entry under another's name would pass."""
@@ -34,12 +54,50 @@ def cached(name: str, key: str, build: Callable[[], bytes]) -> bytes:
     with contextlib.suppress(OSError):
         stored = path.read_bytes()
         if seal(content := stored[_DIGEST_BYTES:]) == stored[:_DIGEST_BYTES]:
+            with contextlib.suppress(OSError):
+                os.utime(path)
             return content
     announce(name)
     content = build()
     with contextlib.suppress(OSError):
+        _make_room(path.parent, _on_disk(_DIGEST_BYTES + len(content)))
         _store(path, seal(content) + content)
     return content
+
+
+def _check_digits(stem: str) -> str:
+    return f"{zlib.crc32(os.fsencode(stem)):08x}"
+
+
+def _on_disk(size: int) -> int:
+    return size + -size % _BLOCK_BYTES
+
+
+def _make_room(where: Path, size: int) -> None:
+    """It takes no lock: a reader has an entry whole or not at all, and then builds it again."""
+    _room[where] = _room.get(where, 0) - size
+    if _room[where] >= 0:
+        return
+    most, entries = most_bytes(), sorted(_entries(where))
+    excess = sum(taken for _, taken, _ in entries) + size - (1 - SLACK) * most
+    for _, taken, path in entries:
+        if excess <= 0:
+            break
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        excess -= taken
+    _room[where] = SLACK * most
+
+
+def _entries(where: Path) -> Iterator[tuple[int, int, str]]:
+    """When each was last used, its bytes and its path."""
+    with contextlib.suppress(OSError), os.scandir(where) as files:
+        for file in files:
+            named = _OWN_NAME.fullmatch(file.name)
+            if named and named[2] == _check_digits(named[1]):
+                with contextlib.suppress(OSError):  # another process was sooner
+                    status = file.stat(follow_symlinks=False)
+                    yield status.st_mtime_ns, _on_disk(status.st_size), file.path
 
 
 def refusal() -> str | None:
