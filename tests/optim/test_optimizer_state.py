@@ -1,5 +1,8 @@
 """Stopping and resuming."""
 
+import copy
+import pickle
+
 import numpy as np
 import pytest
 
@@ -112,3 +115,27 @@ def test_other_variables_are_refused_before_any_step():
         fresh.apply_gradients([(table + 0, table), (1.0, pb.Variable(0.0))])
     assert table.tolist() == model()[0].tolist()
     assert plain(fresh.state()) == plain(saved.state())
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+@pytest.mark.parametrize(
+    "schedule",
+    [
+        optim.schedules.constant(0.1, warmup=2),
+        optim.schedules.linear(0.1, 5),
+        optim.schedules.cosine(0.1, 5, warmup=1),
+        optim.schedules.exponential(0.1, 0.5, 2, staircase=True),
+        optim.schedules.piecewise([2], [0.1, 0.01]),
+    ],
+    ids=repr,
+)
+def test_a_copy_with_a_schedule_goes_on_by_itself(schedule, clone):
+    def train(w, optimizer):
+        for _ in range(2):
+            optimizer.apply_gradients([(2 * w, w)])
+        return w.tolist()
+
+    adam = pb.distributed.DataParallel(optim.LossScaling(optim.Adam(schedule)))
+    original = pb.Variable([1.0, 2.0]), adam
+    start = train(*original)
+    assert train(*clone(original)) == train(*original) != start

@@ -6,6 +6,7 @@ A schedule is any function from that count, a float64 tensor of shape (), to the
 `Schedule` is the type of such a function.
 """
 
+import dataclasses
 import itertools
 import math
 import numbers
@@ -32,17 +33,17 @@ def constant(rate: float, *, warmup: int = 0) -> Schedule:
     [0.25, 0.5, 0.75, 1.0, 1.0]
     """
     rate = in_range("constant", "rate", rate)
-    return _after_warmup("constant", rate, warmup, lambda step: full_like(step, rate))
+    return _after_warmup("constant", rate, warmup, _constant, rate)
 
 
 def linear(rate: float, steps: int, *, end: float = 0, warmup: int = 0) -> Schedule:
     """A straight line from `rate` to `end`, which it reaches after `steps`, warm-up included."""
-    return _between("linear", rate, steps, end, warmup, lambda done: 1 - done)
+    return _between("linear", rate, steps, end, warmup, _line)
 
 
 def cosine(rate: float, steps: int, *, end: float = 0, warmup: int = 0) -> Schedule:
     """Half a cosine wave from `rate` to `end`, which it reaches after `steps`, warm-up included."""
-    return _between("cosine", rate, steps, end, warmup, lambda done: (1 + cos(math.pi * done)) / 2)
+    return _between("cosine", rate, steps, end, warmup, _wave)
 
 
 def exponential(
@@ -54,11 +55,7 @@ def exponential(
     """
     rate, factor = in_range("exponential", "rate", rate), in_range("exponential", "factor", factor)
     _require_count("exponential", "every", every, 1)
-
-    def curve(step: Tensor) -> Tensor:
-        return rate * factor ** (floor(step / every) if staircase else step / every)
-
-    return _after_warmup("exponential", rate, warmup, curve)
+    return _after_warmup("exponential", rate, warmup, _decayed, rate, factor, every, staircase)
 
 
 def piecewise(boundaries: Sequence[int], rates: Sequence[float], *, warmup: int = 0) -> Schedule:
@@ -77,14 +74,8 @@ def piecewise(boundaries: Sequence[int], rates: Sequence[float], *, warmup: int 
         _require_count("piecewise", "a boundary", boundary, warmup)
     if any(a >= b for a, b in itertools.pairwise(boundaries)):
         raise ValueError(f"piecewise: the boundaries {boundaries} do not ascend")
-
-    def curve(step: Tensor) -> Tensor:
-        found = full_like(step, rates[0])
-        for boundary, rate in zip(boundaries, rates[1:], strict=True):
-            found = where(step >= boundary - warmup, rate, found)
-        return found
-
-    return _after_warmup("piecewise", rates[0], warmup, curve)
+    starts = tuple(boundary - warmup for boundary in boundaries)
+    return _after_warmup("piecewise", rates[0], warmup, _pieces, starts, tuple(rates))
 
 
 def _between(
@@ -93,23 +84,62 @@ def _between(
     rate, end = in_range(name, "rate", rate), in_range(name, "end", end)
     _require_count(name, "warmup", warmup, 0)
     _require_count(name, "steps", steps, warmup + 1)
-
-    def curve(step: Tensor) -> Tensor:
-        return end + (rate - end) * remaining(minimum(step / (steps - warmup), 1))
-
-    return _after_warmup(name, rate, warmup, curve)
+    return _after_warmup(name, rate, warmup, _descent, rate, end, steps - warmup, remaining)
 
 
-def _after_warmup(name: str, rate: float, warmup: int, curve: Schedule) -> Schedule:
+def _after_warmup(
+    name: str, rate: float, warmup: int, curve: Callable[..., Tensor], *numbers: object
+) -> Schedule:
     _require_count(name, "warmup", warmup, 0)
+    return _Schedule(name, rate, warmup, curve, numbers)
 
-    def schedule(step: Any) -> Tensor:
-        step = convert.asarray(step, dtypes.float64, name=name)
-        if not warmup:
-            return curve(step)
-        return where(step < warmup, (step + 1) / warmup * rate, curve(step - warmup))
 
-    return schedule
+@dataclasses.dataclass(frozen=True, repr=False)
+class _Schedule:
+    """A warm-up to `rate`, and then `curve(step, *numbers)`. Unlike a closure, it pickles."""
+
+    name: str
+    rate: float
+    warmup: int
+    curve: Callable[..., Tensor]
+    numbers: tuple[object, ...]
+
+    def __call__(self, step: Any) -> Tensor:
+        step = convert.asarray(step, dtypes.float64, name=self.name)
+        if not self.warmup:
+            return self.curve(step, *self.numbers)
+        climb = (step + 1) / self.warmup * self.rate
+        return where(step < self.warmup, climb, self.curve(step - self.warmup, *self.numbers))
+
+    def __repr__(self) -> str:
+        return f"<{self.name} schedule from {self.rate}>"
+
+
+def _constant(step: Tensor, rate: float) -> Tensor:
+    return full_like(step, rate)
+
+
+def _descent(step: Tensor, rate: float, end: float, steps: int, remaining: Schedule) -> Tensor:
+    return end + (rate - end) * remaining(minimum(step / steps, 1))
+
+
+def _line(done: Tensor) -> Tensor:
+    return 1 - done
+
+
+def _wave(done: Tensor) -> Tensor:
+    return (1 + cos(math.pi * done)) / 2
+
+
+def _decayed(step: Tensor, rate: float, factor: float, every: int, staircase: bool) -> Tensor:
+    return rate * factor ** (floor(step / every) if staircase else step / every)
+
+
+def _pieces(step: Tensor, starts: Sequence[int], rates: Sequence[float]) -> Tensor:
+    found = full_like(step, rates[0])
+    for start, rate in zip(starts, rates[1:], strict=True):
+        found = where(step >= start, rate, found)
+    return found
 
 
 def _require_count(who: str, name: str, value: Any, least: int) -> None:
