@@ -6,7 +6,6 @@ with an input of the same shape.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -17,7 +16,7 @@ from pullback_kernels.elementwise.cpu_primitives import EMITTERS
 from pullback_kernels.elementwise.formula import Formula
 from pullback_kernels.elementwise.layout import Access, Layout, Shape, Strided, collapse
 from pullback_kernels.runtime.cpu import host, native, pool, simd
-from pullback_kernels.runtime.cpu.launches import launch
+from pullback_kernels.runtime.cpu.launches import keep, launch
 from pullback_kernels.runtime.cpu.lines import READ_AHEAD, Place
 from pullback_kernels.runtime.cpu.pointers import Pointer, gather, load, pointer_to, store
 from pullback_kernels.runtime.cpu.simd import INT64, Local, Value
@@ -28,6 +27,8 @@ LEAST_WORK = 1 << 16
 GRAIN = 64
 # A longer formula has work enough to overlap within one vector, and no registers for a second.
 MOST_STEPS_ABREAST = 32
+# A formula keeps its launches for this many shapes.
+MOST_LAUNCHES = 1024
 _POLYNOMIALS = frozenset({"erf", "erfc", "exp", "expm1", "log", "log1p", "tanh"})
 
 
@@ -51,9 +52,14 @@ def described(inputs: Sequence[Any]) -> tuple[Strided, ...]:
 
 
 class Launch(NamedTuple):
-    function: int
+    library: native.Library
     tasks: int
     geometry: tuple[int, ...]
+
+    @property
+    def function(self) -> int:
+        keep(self.library)
+        return self.library.address
 
     def words(self, arrays: Sequence[Any]) -> list[Any]:
         return [*arrays, *self.geometry]
@@ -62,8 +68,19 @@ class Launch(NamedTuple):
         launch(self.function, self.tasks, self.words(arrays))
 
 
-@functools.lru_cache(maxsize=4096)
 def prepare(
+    formula: Formula, shape: Shape, inputs: tuple[Strided, ...], loop: type[Loop], most_tasks: float
+) -> Launch:
+    """Its code stays loaded as long as the formula lives, or a recording of the launch."""
+    key = shape, inputs, loop, most_tasks
+    if (found := formula.launches.get(key)) is None:
+        if len(formula.launches) >= MOST_LAUNCHES:
+            formula.launches.clear()
+        found = formula.launches[key] = _planned(formula, *key)
+    return found
+
+
+def _planned(
     formula: Formula, shape: Shape, inputs: tuple[Strided, ...], loop: type[Loop], most_tasks: float
 ) -> Launch:
     layout = collapse(shape, inputs)
@@ -73,8 +90,9 @@ def prepare(
     chunk = -(-size // (tasks * GRAIN)) * GRAIN
     geometry = [size, chunk, *layout.shape, *(s for i in layout.moving for s in layout.strides[i])]
     key = repr((formula, layout.access, len(layout.shape), loop.__name__))
-    function = native.load("elementwise", key, lambda: module(formula, layout, loop))
-    return Launch(function, -(-size // chunk), tuple(geometry))
+    library = native.library("elementwise", key, lambda: module(formula, layout, loop))
+    formula.code[key] = library
+    return Launch(library, -(-size // chunk), tuple(geometry))
 
 
 def module(formula: Formula, layout: Layout, loop: type[Loop]) -> Any:

@@ -35,6 +35,12 @@ class Formula:
         self.steps = {v: step for v, step in enumerate(steps, len(inputs)) if v in needed}
         self.dtypes = (*inputs, *(step.dtype for step in steps))
         self.output_dtypes = tuple(self.dtypes[value] for value in outputs)
+        # What generators have made of it. Kept here, it goes when the formula does.
+        self.code: dict[Any, Any] = {}
+        self.launches: dict[Any, Any] = {}
+
+    def __deepcopy__(self, memo: object) -> "Formula":
+        return self  # it never changes, and machine code cannot be copied
 
     def __repr__(self) -> str:
         return f"Formula({self.name!r}, {self.inputs}, {self.steps}, {self.outputs})"

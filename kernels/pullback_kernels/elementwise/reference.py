@@ -104,12 +104,17 @@ def _function(step: Step, xp: Any) -> Callable[..., Array]:
     return getattr(xp, step.primitive)
 
 
-@functools.lru_cache(maxsize=4096)
 def evaluator(formula: Formula, xp: Any, on_host: tuple[bool, ...]) -> Callable[..., Any]:
     """A function from the inputs to the output, or to a tuple of several.
 
     Inputs marked `on_host` are NumPy scalars. An output has the shape of the inputs it needs.
     """
+    if (xp, on_host) not in formula.code:
+        formula.code[xp, on_host] = _written(formula, xp, on_host)
+    return formula.code[xp, on_host]
+
+
+def _written(formula: Formula, xp: Any, on_host: tuple[bool, ...]) -> Callable[..., Any]:
     arity = len(formula.inputs)
     scope: dict[str, Any] = {}
     lines = [f"def evaluate({', '.join(f'v{i}' for i in range(arity))}):"]

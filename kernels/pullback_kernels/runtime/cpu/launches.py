@@ -28,6 +28,7 @@ CHECK = 0
 class Notes:
     launches: list[tuple[int, int, Words]] = dataclasses.field(default_factory=list)
     workspaces: list[NDArray[Any]] = dataclasses.field(default_factory=list)
+    libraries: list[object] = dataclasses.field(default_factory=list)
 
 
 class _Thread(threading.local):
@@ -60,6 +61,12 @@ def as_integer(number: Any) -> int:
     if isinstance(number, int):
         return number
     return int.from_bytes(number.tobytes().ljust(8, b"\0"), "little", signed=True)
+
+
+def keep(library: object) -> None:
+    """Has a recording that is being made hold this code, whose address the launcher passes on."""
+    if thread.notes is not None:
+        thread.notes.libraries.append(library)
 
 
 def workspace(shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:

@@ -5,6 +5,7 @@ import functools
 import gc
 import hashlib
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,25 +18,52 @@ from pullback_kernels.runtime.cpu import host, simd
 
 ENTRY = "entry"
 
-_loaded: dict[str, int] = {}
+# A linker keeps a little of all that it ever linked, so a new one takes over after this many.
+LINKS_PER_LINKER = 256
+
 _serial = itertools.count()
 
 
+class Library:
+    """Machine code, which is unloaded with this object. Whatever may call `address` holds it."""
+
+    def __init__(self, code: bytes, name: str) -> None:
+        number = next(_serial)
+        linker = _linker(number // LINKS_PER_LINKER)
+        builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+        linked = builder.export_symbol(ENTRY).link(linker, f"{name}-{number}")
+        self._parts = linked, linker  # so that an immortal library outlasts this module
+        self.address: int = linked[ENTRY]
+        weakref.finalize(self, _unload, linked, linker).atexit = False
+
+
+def _unload(linked: Any, linker: Any) -> None:
+    """It takes the linker, which must outlive its code."""
+    linked.close()
+
+
+_loaded: weakref.WeakValueDictionary[str, Library] = weakref.WeakValueDictionary()
+_permanent: set[Library] = set()
+
+
 def load(name: str, key: str, build: Callable[[], Any]) -> int:
-    """The address of the `ENTRY` of the module that `build` gives. `key` tells variants apart."""
+    """The address of a `library` that stays for good, as one of a few variants may."""
+    found = library(name, key, build)
+    if found not in _permanent:
+        _permanent.add(_immortal(found))
+    return found.address
+
+
+def library(name: str, key: str, build: Callable[[], Any]) -> Library:
+    """The `ENTRY` of the module that `build` gives. `key` tells variants apart."""
     key = f"{name} {key}"
-    if key not in _loaded:
+    if (found := _loaded.get(key)) is None:
         # Numba and the linker keep tables that an exception at any line would leave half made.
         with locks.compiling, locks.uninterrupted():
-            if key not in _loaded:
+            if (found := _loaded.get(key)) is None:
                 code = cache.cached(name, f"{key} {_environment()}", lambda: _compiled(build))
-                _loaded[key] = _linked(code, f"{name}{next(_serial)}")
-    return _loaded[key]
-
-
-def _linked(code: bytes, name: str) -> int:
-    library = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
-    return _immortal(library.export_symbol(ENTRY).link(_linker(), name))[ENTRY]
+                found = _loaded[key] = Library(code, name)
+    return found
 
 
 def _compiled(build: Callable[[], Any]) -> bytes:
@@ -75,7 +103,11 @@ def object_code(module: Any, machine: Any = None) -> bytes:
     # The code is already in vectors, and unrolled where that pays.
     options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
     passes = binding.create_pass_builder(machine, options)
-    passes.getModulePassManager().run(module, passes)
+    manager = passes.getModulePassManager()
+    manager.run(module, passes)
+    # llvmlite's `close` overlooks this, and would leave some 100 KB behind for each kernel.
+    binding.newpassmanagers.NewPassManager._dispose(manager)
+    manager.detach()
     return bytes(machine.emit_object(module))
 
 
@@ -87,11 +119,11 @@ def target_machine(triple: str, processor: str, features: str) -> Any:
     return target.create_target_machine(processor, features, reloc="pic", codemodel="small")
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    return _immortal(binding.create_lljit_compiler(use_jit_link=True))
+    return binding.create_lljit_compiler(use_jit_link=True)
 
 
 @functools.cache

@@ -13,6 +13,7 @@ import ctypes
 import functools
 import itertools
 import math
+import operator
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -46,6 +47,7 @@ MOST_BYTES_TO_RECORD = 1 << 27
 _FIRST_ITEM, _STRIDES_FIELD = tuple.__basicsize__, DATA_FIELD + 24
 # What a replay gives if no table fits the strides. Otherwise, 0 or the code of a failed check.
 _NO_FIT = -1
+_STRIDES = operator.attrgetter("strides")
 
 
 def _words(address: Any) -> Pointer:
@@ -138,7 +140,7 @@ class Recording:
 
     A replay makes them with other arrays and scalars in place of those in `moving`, which are
     disjoint; or if the strides are not the same, it tries `otherwise`. It keeps every other array
-    alive, apart from those that are `borrowed`.
+    alive, apart from those that are `borrowed`, and all the code that it calls.
     """
 
     address: int
@@ -151,7 +153,7 @@ class Recording:
         borrowed: Sequence[Array] = (),
         otherwise: "Recording | None" = None,
     ) -> None:
-        self._kept: list[Array] = []
+        self._kept: list[object] = []
         self._moving, self._borrowed = moving, _Spans(borrowed)
         self._moving_spans = _Spans([x if type(x) is np.ndarray else np.empty(0) for x in moving])
         rows, most_bytes = [], otherwise.workspace_bytes if otherwise else 0
@@ -161,6 +163,7 @@ class Recording:
                 launcher()
             finally:
                 launches.thread.notes = None
+            self._kept += notes.libraries
             # One launcher's workspace is free when the next starts.
             sizes = [x.nbytes + -x.nbytes % memory.ALIGNMENT for x in notes.workspaces]
             starts, most_bytes = np.cumsum([0, *sizes]).tolist(), max(most_bytes, sum(sizes))
@@ -241,6 +244,36 @@ def shortcut(launcher: Launcher) -> Callable[[tuple[Any, ...]], None]:
         launcher(*arrays)
 
     return run
+
+
+def postponer(launcher: Launcher) -> Callable[[tuple[Any, ...]], Callable[[], object]]:
+    """From arrays of one set of shapes and dtypes to a function that does `launcher(*arrays)`.
+
+    That function is for this thread, and runs no Python. The launcher must check no indices.
+    """
+    replay, known = _native_replay(), dict[Any, Recording]()
+
+    def recorded(arrays: tuple[Any, ...], layout: Any) -> tuple[Recording, tuple[Any, ...]]:
+        try:
+            moving = [*map(_stand_in, arrays)]
+        except MemoryError:
+            return Recording([lambda: launcher(*arrays)]), ()
+        if len(known) >= MOST_LAYOUTS:
+            known.clear()
+        recording = known[layout] = Recording([lambda: launcher(*moving)], moving)
+        return recording, arrays
+
+    def postponed(arrays: tuple[Any, ...]) -> Callable[[], object]:
+        layout = tuple(map(_STRIDES, arrays))
+        if (recording := known.get(layout)) is None:
+            recording, arrays = recorded(arrays, layout)
+        given = arrays if recording.workspace is None else (*arrays, recording.workspace())
+        own = _context.address or _context.prepared()
+        call = functools.partial(replay, recording.address, id(given) + _FIRST_ITEM, own)
+        vars(call)["kept"] = recording, given
+        return call
+
+    return postponed
 
 
 def _stand_in(x: Any) -> Any:
