@@ -48,7 +48,7 @@ def test_through_nccl(tmp_path, device):
 @pytest.mark.slow
 def test_how_ranks_start():
     passes("""
-        import warnings, pytest
+        import pytest
         from mpi4py import MPI
         everyone = MPI.COMM_WORLD.allgather
 
@@ -58,10 +58,17 @@ def test_how_ranks_start():
         assert len(set(everyone(pb.random.uniform(()).item()))) == size
 
         w, sgd = pb.Variable([rank + 1.0]), distributed.DataParallel(optim.SGD(1.0))
-        with warnings.catch_warnings(record=True) as said:
+        with pytest.raises(pb.RankError, match="rank 1 took this gradient at other weights"):
             sgd.apply_gradients([([4.0 * rank], w)])
+        assert w.tolist() == [1] and sgd.steps.item() == 0
+        sgd.apply_gradients([([4.0 * rank], w)])
         assert w.tolist() == [-1] and sgd.steps.item() == 1
-        assert ["other weights" in str(each.message) for each in said] == [True] * rank
+
+        # Only the update is compiled, and one rank alone loads a model.
+        late = distributed.DataParallel(optim.SGD(1.0), [w])
+        w.assign(w + rank)
+        with pytest.raises(pb.RankError, match="other weights"):
+            pb.jit(lambda g: late.apply_gradients([(g, w)]))(2 * w)
 
         norm = nn.BatchNorm(1)
         norm.running_mean.assign([rank + 5.0])
@@ -77,6 +84,51 @@ def test_how_ranks_start():
         with pytest.raises(pb.RankError, match="variable 'a' .*\\\\n.*variable 'b'"):
             distributed.DataParallel(optim.SGD(), [pb.Variable(0.0, name="ab"[rank])])
     """)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["cpu", "cuda-sim"], indirect=True)
+def test_a_short_last_batch_weighs_its_examples_equally(device):
+    code = """
+        import itertools, pytest
+
+        def train(rows, shard, compiled, dense, feed=iter):
+            table, w = pb.Variable(np.linspace(1, 2, rows)[:, None]), pb.Variable(np.ones(1))
+            sgd = distributed.DataParallel(optim.SGD(0.1)) if shard else optim.SGD(0.1)
+
+            def step(ids):
+                loss = lambda: pb.square(nn.embedding(table, ids) * w).mean()
+                sgd.apply_gradients(sgd.compute_gradients(loss, [table, w][: 1 + dense]))
+
+            run = pb.jit(step) if compiled else step
+            for seed in range(2):
+                for ids in feed(pb.io.batches(np.arange(rows), 6, seed=seed, shard=shard)):
+                    run(ids)
+                # An evaluation sees each row once, and leaves the next step alone.
+                seen = 0
+                for held in pb.io.batches(np.arange(7), 6, seed=0, shard=shard):
+                    seen += len(held)
+                assert (distributed.all_reduce(seen).item() if shard else seen) == 7
+            return [*table.numpy().ravel(), w.item()]
+
+        with pb.device(os.environ["DEVICE"]):
+            for rows, *how in itertools.product([7, 15], [False, True], [False, True]):
+                np.testing.assert_allclose(train(rows, True, *how), train(rows, False, *how), 1e-12)
+
+        def ahead(batches):
+            return (first for first, _ in itertools.pairwise(batches))
+
+        def every_other(batches):
+            return itertools.islice(batches, 1, None, 2)
+
+        for feed in list, ahead, every_other:
+            with pytest.raises(ValueError, match="last batch of 3 rows.*drop_last=True"):
+                train(21, True, False, True, feed)
+            assert train(20, True, False, True, feed) == pytest.approx(
+                train(20, False, False, True, feed)
+            )
+    """
+    passes(code, DEVICE=device)
 
 
 @pytest.mark.slow

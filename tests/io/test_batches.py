@@ -140,3 +140,15 @@ def test_a_program_exits_in_the_middle_of_a_stream():
 def test_bad_arguments_raise_at_the_call(data, options, message):
     with pytest.raises((TypeError, ValueError), match=f"batches: .*{message}"):
         batches(data, **{"size": 2, **options})
+
+
+@pytest.mark.parametrize(("seed", "length"), [(0, 1), (5, 8), (2**100 + 3, 70_000)])
+def test_the_order_is_a_plain_shuffle_by_the_raw_bits_of_pcg64(seed, length):
+    for epoch, found in enumerate(pb.io.batches(np.arange(length), length, seed=seed, epochs=2)):
+        words = np.random.PCG64([seed, epoch]).random_raw(length + 9).tolist()
+        halves = (half for word in words for half in (word & 0xFFFFFFFF, word >> 32))
+        order = list(range(length))
+        for i in reversed(range(1, length)):
+            j = next(j for half in halves if (j := half % (1 << i.bit_length())) <= i)
+            order[i], order[j] = order[j], order[i]
+        assert found.tolist() == order

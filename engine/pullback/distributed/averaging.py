@@ -25,7 +25,8 @@ def dense_means(job: Job, gradients: Gradients) -> dict[Variable, Tensor]:
     for number, bucket in enumerate(_buckets(list(gradients))):
         parts = [gradients[variable].reshape(-1) for variable in bucket]
         flat = concat(parts) if len(parts) > 1 else parts[0]
-        total = summed(flat.astype(working_dtype(flat.dtype), copy=False), f"bucket {number}")
+        wide = flat.astype(working_dtype(flat.dtype), copy=False)
+        total = summed(wide, f"bucket {number}", bucket=number)
         ends = itertools.pairwise(itertools.accumulate((each.size for each in bucket), initial=0))
         for variable, (start, end) in zip(bucket, ends, strict=True):
             mean = total[start:end].reshape(variable.shape) / job.size
@@ -49,6 +50,8 @@ def _buckets(variables: Sequence[Variable]) -> Iterator[list[Variable]]:
 
 def sparse_mean(job: Job, variable: Variable, rows: Tensor, values: Tensor) -> Tensor:
     """The rows of all ranks. Their number may differ, so these tensors must have data."""
+    if (weight := job.shares.weight) != 1:
+        rows, values = (rows, values * weight) if weight else (rows[:0], values[:0])
     lengths = job.exchange("counting a sparse gradient's rows", len(rows))
     rows = joined(job, rows, lengths, "a sparse gradient's rows")
     values = joined(job, values, lengths, "a sparse gradient's values")

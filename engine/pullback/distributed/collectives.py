@@ -43,27 +43,36 @@ def barrier() -> None:
             job.agree("barrier")
 
 
-def summed(x: Tensor, purpose: str) -> Tensor:
-    """`purpose` must be the same on all ranks."""
+def summed(x: Tensor, purpose: str, **params: int) -> Tensor:
+    """`purpose` must be the same on all ranks.
+
+    `bucket` numbers the sums of one step's gradients, which are weighed by each rank's share of
+    the batch. The kernel does that, since it alone runs on every call of a compiled step.
+    """
     if x.dtype.name in _SUMMED:
-        return all_reduce_op(x, purpose=purpose)
-    total = all_reduce_op(x.astype(_WIDER[KINDS[x.dtype]]), purpose=purpose)
+        return all_reduce_op(x, purpose=purpose, **params)
+    total = all_reduce_op(x.astype(_WIDER[KINDS[x.dtype]]), purpose=purpose, **params)
     return total if x.dtype is dtypes.bool_ else total.astype(x.dtype)
 
 
-def _infer(x: Spec, *, purpose: str = "all_reduce") -> Spec:
+def _infer(x: Spec, *, purpose: str = "all_reduce", bucket: int | None = None) -> Spec:
     if x.dtype.name not in _SUMMED:
         raise DtypeError(f"sums {', '.join(_SUMMED)}, not {x.dtype}")
     return x
 
 
-def _kernel(x: Array, y: Array, *, purpose: str = "all_reduce") -> None:
+def _kernel(x: Array, y: Array, *, purpose: str = "all_reduce", bucket: int | None = None) -> None:
     if not (job := joining.current("all_reduce")):
         y[...] = x
         return
     device = holding(x)
     with job.turn:
         job.agree(_doing(purpose, Spec.of(x.shape, x.dtype), device))
+        if bucket == 0:
+            job.shares.begin_step()
+        if bucket is not None and (weight := job.shares.weight) != 1:
+            # The mean over no rows may be NaN.
+            x = x * weight if weight else device.xp.zeros(x.shape, x.dtype)
         if x.size:
             job.collectives(device).all_reduce(x, y)
 

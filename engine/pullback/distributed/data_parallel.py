@@ -1,11 +1,10 @@
 """An optimizer that keeps the copies of a model on all ranks the same."""
 
 import functools
-import warnings
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
-from pullback.core.interpreter import BOTTOM, on_top
+from pullback.core.interpreter import BOTTOM, on_top, stack
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.distributed import joining
@@ -17,7 +16,9 @@ from pullback.distributed.averaging import (
 )
 from pullback.distributed.collectives import of_rank_0
 from pullback.distributed.job import Job
+from pullback.errors import RankError
 from pullback.graph.interludes import with_values
+from pullback.graph.stage import Stage
 from pullback.graph.trace import is_traced
 from pullback.nn.module import Module
 from pullback.optim import LossScaling, Optimizer
@@ -47,6 +48,7 @@ class DataParallel(Optimizer):
             the place to clip.
     """
 
+    optimizer: Optimizer | LossScaling
     _must_be_outermost = True
 
     def __init__(
@@ -61,15 +63,23 @@ class DataParallel(Optimizer):
         if transform is not None and not callable(transform):
             raise TypeError(f"DataParallel: transform must be a function, not {transform!r}")
         self.optimizer, self._transform = optimizer, transform
-        self._innermost = optimizer if isinstance(optimizer, Optimizer) else optimizer.optimizer
+        # The variables that a step has found alike, or made so.
         self._known: set[Variable] = set()
         self._has_stepped = False
         if isinstance(variables, Module):
             variables = variables.named_variables().values()
         self._start_alike(distinct_variables("DataParallel", variables))
+        self._known.clear()  # one rank alone might yet load a model
 
     def __repr__(self) -> str:
         return f"DataParallel({self.optimizer!r})"
+
+    @property
+    def _innermost(self) -> Optimizer:
+        return self.optimizer if isinstance(self.optimizer, Optimizer) else self.optimizer.optimizer
+
+    def _advice(self, name: str, known: Collection[str]) -> str:
+        return "Only lr is handed on. Set the wrapped optimizer's other settings on .optimizer"
 
     @property
     def lr(self) -> Any:
@@ -100,15 +110,8 @@ class DataParallel(Optimizer):
             self._step(gradients)
             return
         self._require_same_progress(job)
-        differed = self._start_alike(gradients)
+        self._require_same_weights(job, gradients)
         if not is_traced():  # a trace comes before any gradient is computed, and must not look
-            if differed:
-                warnings.warn(
-                    f"DataParallel: {differed[0]._label()} was not that of rank 0, so rank "
-                    f"{job.rank} took this first gradient at other weights. Give DataParallel the "
-                    "model as its second argument",
-                    stacklevel=2,
-                )
             gradients = sparse_on_all_or_none(job, gradients)
         sparse = {variable: parts for variable, g in gradients.items() if (parts := parts_of(g))}
         means = dense_means(job, {v: g for v, g in gradients.items() if v not in sparse})
@@ -123,6 +126,8 @@ class DataParallel(Optimizer):
     def _step_with_rows(
         self, job: Job, variables: list[Variable], sparse: set[Variable], *tensors: Tensor
     ) -> None:
+        if len(sparse) == len(variables):  # or the first bucket has done so
+            job.shares.begin_step()
         take = iter(tensors).__next__
         self._step(
             {v: sparse_mean(job, v, take(), take()) if v in sparse else take() for v in variables}
@@ -144,6 +149,24 @@ class DataParallel(Optimizer):
                         changed.append(variable.assign(value))
                     self._known.add(variable)
         return changed
+
+    def _require_same_weights(self, job: Job, variables: Collection[Variable]) -> None:
+        """Only a gradient that is being compiled is still to be computed, at rank 0's weights."""
+        if self._known.issuperset(variables):
+            return
+        stages = [each for each in stack() if isinstance(each, Stage)]
+        late = [
+            variable._label()
+            for variable in self._start_alike(variables)
+            if not any(variable in stage.effects.first_reads for stage in stages)
+        ]
+        for rank, labels in enumerate(job.exchange("comparing weights", late[:1])):
+            if labels:
+                raise RankError(
+                    f"DataParallel: {labels[0]} was not that of rank 0, so rank {rank} took this "
+                    "gradient at other weights. Give DataParallel the model as its second "
+                    "argument, and load a checkpoint on every rank"
+                )
 
     def _require_same_progress(self, job: Job) -> None:
         """If only some ranks loaded a checkpoint, their moments and schedules would differ."""
@@ -174,3 +197,4 @@ class DataParallel(Optimizer):
         """As the optimizer's. Every rank must load it."""
         self.optimizer.load_state(state, variables)
         self._has_stepped = False
+        self._known.clear()

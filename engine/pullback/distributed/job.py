@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from pullback.devices import Device
 from pullback.devices.cuda import Gpu
+from pullback.distributed.shares import Shares
 from pullback.errors import DeviceError, RankError
 from pullback_kernels.collective import cuda
 from pullback_kernels.collective.cpu import HostCollectives
@@ -37,6 +38,7 @@ class Job:
         self.turn = threading.RLock()
         # A request that was given up. MPI may still write to its memory, and nothing can follow it.
         self.abandoned: Any = None
+        self.shares = Shares()
         self._doing = ""
         self._host = HostCollectives(communicator, self._wait)
         self._of_gpus: dict[Device, cuda.NcclCollectives] = {}

@@ -8,7 +8,7 @@ import reprlib
 import threading
 from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ from pullback.core import convert, settings, tree
 from pullback.core.tensor import Tensor
 from pullback.devices import Device
 from pullback.ops.gather import take
+
+if TYPE_CHECKING:
+    from pullback.distributed.job import Job
 
 Rows = NDArray[np.int64]
 
@@ -74,14 +77,16 @@ def batches(
     if shuffle and seed is None:
         seed = _drawn_seed()
     plan = f"batches of {size} from {length} rows, {epochs=}, {start=}, {shuffle=}, {drop_last=}"
-    rank, ranks, seed = _shared(plan, size, seed) if shard else (0, 1, seed)
+    job = _job(size) if shard else None
+    rank, ranks, seed = (job.rank, job.size, job.exchange(plan, seed)[0]) if job else (0, 1, seed)
 
     def row_lists() -> Iterator[Rows]:
         first_epoch, skipped = divmod(start, per_epoch or 1)
         for epoch in itertools.count(first_epoch) if epochs is None else range(first_epoch, epochs):
             order = np.arange(length, dtype=np.int64)
             if shuffle:
-                np.random.default_rng([seed or 0, epoch]).shuffle(order)
+                # NumPy promises to keep these two streams, and not that of a `Generator`.
+                np.random.RandomState(np.random.PCG64([seed or 0, epoch])).shuffle(order)
             for batch in range(skipped if epoch == first_epoch else 0, per_epoch):
                 yield np.array_split(order[batch * size : (batch + 1) * size], ranks)[rank]
 
@@ -97,7 +102,10 @@ def batches(
                 batch = (take(x, p, axis=0) if isinstance(x, Tensor) else p for x, p in pairs)
                 yield tree.rebuild(structure, batch)
 
-    return generate()
+    if job is None:
+        return generate()
+    totals = (min(size, length - batch % per_epoch * size) for batch in itertools.count(start))
+    return job.shares.noted(generate(), totals, ranks)
 
 
 def _ahead(
@@ -170,12 +178,9 @@ def _drawn_seed() -> int:
     return int.from_bytes(random.uniform((4,), device="cpu").numpy().tobytes(), "little")
 
 
-def _shared(plan: str, size: int, seed: int | None) -> tuple[int, int, int | None]:
-    """This rank, the number of ranks, and rank 0's seed. All must have the same plan."""
+def _job(size: int) -> "Job | None":
     from pullback.distributed import joining
 
-    if not (job := joining.current("batches")):
-        return 0, 1, seed
-    if size % job.size:
+    if (job := joining.current("batches")) and size % job.size:
         raise ValueError(f"batches: {job.size} ranks cannot share a batch of {size} evenly")
-    return job.rank, job.size, job.exchange(plan, seed)[0]
+    return job
