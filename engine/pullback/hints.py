@@ -111,8 +111,29 @@ NN = _spread(
     }
 )
 
+# The settings that may be meant, of which a class has at most one.
+SETTINGS = {
+    name: meant.split()
+    for name, meant in _spread(
+        {
+            "learning_rate rate": "lr",
+            "epsilon": "eps",
+            "beta1 beta2 beta_1 beta_2 b1 b2": "betas",
+            "rho": "alpha",
+            "wd decay": "weight_decay",
+            "p": "rate",
+            "weight gamma scale kernel embeddings": "gain weight",
+            "beta": "bias",
+            "running_var moving_variance": "running_variance",
+            "moving_mean": "running_mean",
+            "kernel_size pool_size": "size",
+            "num_heads": "heads",
+        }
+    ).items()
+}
+
 # Code assigns these for their effect, and here they would have none.
-_ASSIGNED = "requires_grad", "trainable", "grad", "data"
+ASSIGNED = "requires_grad", "trainable", "grad", "data"
 
 
 def missing(owner: str, name: str, table: Mapping[str, str]) -> AttributeError:
@@ -149,5 +170,5 @@ def install(kind: Any, table: Mapping[str, str]) -> None:
     """Gives a class these hints. A subclass may still define any of the names."""
     for name in table:
         assert not hasattr(kind, name), name
-        setattr(kind, name, (_Refused if name in _ASSIGNED else _Absent)(name, table))
+        setattr(kind, name, (_Refused if name in ASSIGNED else _Absent)(name, table))
     kind.__dir__ = _without_the_absent

@@ -62,6 +62,8 @@ class Plan:
     fill: Callable[[Sequence[Any], Sequence[Any], Params], None] | None = None
     # The same with its params bound, from one tuple of the inputs and the outputs, and quicker.
     quick: Callable[[tuple[Any, ...]], None] | None = None
+    # The same, but it only gives a function that launches. `optim` sets this when it needs it.
+    postponed: Callable[[tuple[Any, ...]], Callable[[], object]] | None = None
     # For one output on the CPU, which is what small ops come to: `run` with its params bound.
     bare: Callable[..., Any] | None = None
     # Whether that may raise NumPy's warnings, and whether what it gives is known to need no check.

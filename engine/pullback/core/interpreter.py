@@ -57,6 +57,8 @@ class Interpreter(Block):
     """Hands everything on. `with interpreter:` puts it on top of the stack."""
 
     below: Interpreter
+    # Whether it minds only variables, so that a compiled function need not show it each op.
+    ignores_ops = False
 
     def __enter__(self) -> Self:
         self.below = top()

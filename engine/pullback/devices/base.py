@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import sys
 from abc import ABC, abstractmethod
@@ -90,6 +91,23 @@ class Device(str, ABC):
     ) -> Callable[[tuple[Array, ...]], None] | None:
         """A quicker way to call a launcher that could be recorded, on one set of shapes."""
         return None
+
+    def postponer(
+        self, fill: Callable[..., None], inputs: int
+    ) -> Callable[[tuple[Array, ...]], Callable[[], object]]:
+        """For `fill(inputs, outputs)` on one set of shapes: from all its arrays to a function that
+        launches it, and has nothing left to compile or to allocate."""
+        rehearsed = set()
+
+        def postponed(arrays: tuple[Array, ...]) -> Callable[[], object]:
+            given, outputs = arrays[:inputs], arrays[inputs:]
+            if (layout := tuple([x.strides for x in given])) not in rehearsed:
+                with contextlib.suppress(MemoryError):  # the launch itself needs no memory
+                    fill(given, [self.empty(y.shape, y.dtype) for y in outputs])
+                rehearsed.add(layout)
+            return functools.partial(fill, given, outputs)
+
+        return postponed
 
     def allocator(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Callable[[], Array]:
         return functools.partial(self.empty, shape, dtype)

@@ -61,6 +61,13 @@ class Cpu(Device):
 
         return shortcut(launcher if strided else lambda *xs: launcher(*map(contiguous, xs)))
 
+    def postponer(
+        self, fill: Callable[..., None], inputs: int
+    ) -> Callable[[tuple[Array, ...]], Callable[[], object]]:
+        from pullback_kernels.runtime.cpu.recording import postponer
+
+        return postponer(lambda *arrays: fill(arrays[:inputs], arrays[inputs:]))
+
     def owns(self, root: Array) -> bool:
         return bool(root.flags.writeable and (root.flags.owndata or memory.is_pooled(root)))
 

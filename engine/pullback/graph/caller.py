@@ -26,7 +26,8 @@ class Caller:
 
 def _interpreters(each: Interpreter) -> Iterator[Interpreter]:
     while each is not BOTTOM:
-        yield each
+        if not each.ignores_ops:
+            yield each
         # A checkpoint's second run must go the way of its first.
         each = each.first.below if isinstance(each, _Replay) else each.below
 

@@ -85,6 +85,8 @@ class Compiled:
             elif isinstance(now, Capture):
                 now.note(list(itertools.compress(inputs, self._may_need_gradients)))
                 outputs = self(inputs)
+            elif now.ignores_ops:
+                outputs = self(inputs)
         return [y._fresh() for y in self.body.replay(*inputs)] if outputs is None else outputs
 
     @functools.cached_property

@@ -12,6 +12,7 @@ from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.errors import ShapeError
 from pullback.nn import init
+from pullback.nn.builtin_layer import _Layer
 from pullback.nn.dense import linear
 from pullback.nn.dropout import checked_rate, dropout
 from pullback.nn.embeddings import embedding
@@ -36,8 +37,11 @@ def initialized(initializer: Initializer, shape: Shape, dtype: Any, device: Devi
     return Variable(value)
 
 
-class Linear(Module):
+class Linear(_Layer):
     """`x @ weight + bias`, with a weight of shape (inputs, outputs)."""
+
+    weight: Variable
+    bias: Variable | None
 
     def __init__(
         self,
@@ -57,8 +61,10 @@ class Linear(Module):
         return linear(x, self.weight, self.bias)
 
 
-class Embedding(Module):
+class Embedding(_Layer):
     """The rows of `weight`, which is (count, features), at integer ids. Its gradient is sparse."""
+
+    weight: Variable
 
     def __init__(
         self,
@@ -76,9 +82,11 @@ class Embedding(Module):
         return embedding(self.weight, ids)
 
 
-class LayerNorm(Module):
+class LayerNorm(_Layer):
     """`layer_norm` over the last axis, with the variables `gain` and `bias`."""
 
+    gain: Variable
+    bias: Variable
     eps = live.Setting[float]()
 
     def __init__(
@@ -93,9 +101,10 @@ class LayerNorm(Module):
         return layer_norm(x, self.gain, self.bias, self.eps)
 
 
-class RMSNorm(Module):
+class RMSNorm(_Layer):
     """`rms_norm` over the last axis, with the variable `gain`."""
 
+    gain: Variable
     eps = live.Setting[float]()
 
     def __init__(
@@ -109,13 +118,17 @@ class RMSNorm(Module):
         return rms_norm(x, self.gain, self.eps)
 
 
-class BatchNorm(Module):
+class BatchNorm(_Layer):
     """`batch_norm` over all axes but the last. Out of training it uses its running moments.
 
     It trains `gain` and `bias`. In training, the buffers `running_mean` and `running_variance` move
     towards the batch's moments by the share `momentum`.
     """
 
+    gain: Variable
+    bias: Variable
+    running_mean: Buffer
+    running_variance: Buffer
     eps = live.Setting[float]()
     momentum = live.Setting[float]()
 
@@ -142,7 +155,7 @@ class BatchNorm(Module):
         return batch_norm(x, self.gain, self.bias, self.eps, running, self.training, self.momentum)
 
 
-class Dropout(Module):
+class Dropout(_Layer):
     """`dropout` at this `rate` in training, and nothing out of it."""
 
     rate = live.Number(lambda module, name, value: checked_rate("Dropout", value))
@@ -154,7 +167,7 @@ class Dropout(Module):
         return dropout(x, self.rate, self.training)
 
 
-class Flatten(Module):
+class Flatten(_Layer):
     """Joins all axes but the first."""
 
     def __init__(self) -> None:
@@ -167,8 +180,10 @@ class Flatten(Module):
         return x.reshape((x.shape[0], math.prod(x.shape[1:])))
 
 
-class Sequential(Module):
+class Sequential(_Layer):
     """Calls its layers in turn, each on the result of the last. Any function may be a layer."""
+
+    layers: list[Callable[..., Any]]
 
     def __init__(self, *layers: Callable[..., Any]) -> None:
         for i, layer in enumerate(layers):

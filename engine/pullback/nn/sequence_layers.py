@@ -9,15 +9,15 @@ from pullback.core.variable import Variable
 from pullback.errors import ShapeError
 from pullback.nn import init
 from pullback.nn.attention import attention
+from pullback.nn.builtin_layer import _Layer
 from pullback.nn.init import Initializer
 from pullback.nn.layers import Linear, initialized, require_sizes
-from pullback.nn.module import Module
 from pullback.nn.recurrent import lstm
 from pullback.ops.creation import DeviceLike
 from pullback.ops.shape import concat
 
 
-class LSTM(Module):
+class LSTM(_Layer):
     """One direction of one layer of `lstm`, on (time, batch, inputs).
 
     The forget gate's bias starts at 1, so that early in training the cell keeps what it holds.
@@ -25,6 +25,11 @@ class LSTM(Module):
     Its state has `hidden` features, and `reverse` runs it backwards. `initializer` draws
     `input_weight`, and `recurrent_initializer` draws `hidden_weight`.
     """
+
+    input_weight: Variable
+    hidden_weight: Variable
+    bias: Variable
+    reverse: bool
 
     def __init__(
         self,
@@ -52,7 +57,7 @@ class LSTM(Module):
         return lstm(x, *weights, state, self.reverse, lengths)
 
 
-class MultiHeadAttention(Module):
+class MultiHeadAttention(_Layer):
     """`attention` between linear maps, on (batch, time, features).
 
     Keys and values come from `context`, which has `context_features`, or else from x itself.
@@ -60,6 +65,12 @@ class MultiHeadAttention(Module):
     `heads` must divide `features`. The maps are the `Linear` layers `query`, `key`, `value` and
     `output`. A call takes `mask` and `causal` as `attention` does.
     """
+
+    query: Linear
+    key: Linear
+    value: Linear
+    output: Linear
+    heads: int
 
     def __init__(
         self,

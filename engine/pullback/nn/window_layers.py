@@ -4,20 +4,27 @@ from typing import Any, ClassVar
 
 from pullback.core.spec import as_ints
 from pullback.core.tensor import Tensor
+from pullback.core.variable import Variable
 from pullback.errors import ShapeError
 from pullback.nn import init
+from pullback.nn.builtin_layer import _Layer
 from pullback.nn.conv import conv2d
 from pullback.nn.conv_variants import conv1d, conv_transpose2d
 from pullback.nn.init import Initializer
 from pullback.nn.layers import initialized, require_sizes
-from pullback.nn.module import Module
 from pullback.nn.pool import avg_pool2d, max_pool2d
 from pullback.ops.creation import DeviceLike
 
 
-class _Convolution(Module):
+class _Convolution(_Layer):
     """The variables `weight` and `bias`, and the options that go to the function."""
 
+    weight: Variable
+    bias: Variable | None
+    stride: Any
+    padding: Any
+    dilation: Any
+    groups: int
     _axes: ClassVar[int] = 2
 
     def __init__(
@@ -74,6 +81,8 @@ class Conv2d(_Convolution):
 class ConvTranspose2d(_Convolution):
     """`conv_transpose2d`. It takes the options of `Conv2d`, and `output_padding`."""
 
+    output_padding: Any
+
     def __init__(
         self,
         inputs: int,
@@ -98,7 +107,11 @@ class ConvTranspose2d(_Convolution):
         return conv_transpose2d(x, *self._arguments(), output_padding=self.output_padding)
 
 
-class _Pool(Module):
+class _Pool(_Layer):
+    size: Any
+    stride: Any
+    padding: Any
+
     def __init__(self, size: Any, stride: Any = None, padding: Any = 0) -> None:
         self.size, self.stride, self.padding = size, stride, padding
 
@@ -112,6 +125,8 @@ class MaxPool2d(_Pool):
 
 class AvgPool2d(_Pool):
     """`avg_pool2d`."""
+
+    count_include_pad: bool
 
     def __init__(
         self, size: Any, stride: Any = None, padding: Any = 0, *, count_include_pad: bool = False

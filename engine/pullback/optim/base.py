@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 from pullback import hints
 from pullback.autodiff.tape import Tape, add_gradients
 from pullback.core import convert, dtypes, live
+from pullback.core.fixed_names import FixedNames
 from pullback.core.interpreter import top
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
@@ -22,6 +23,7 @@ from pullback.optim import checks
 from pullback.optim.rows import distinct, parts_of
 from pullback.optim.schedules import Schedule
 from pullback.optim.state import Memory, Record, entry
+from pullback.optim.whole_steps import as_a_whole
 
 
 class _LearningRate(live.Number):
@@ -30,7 +32,9 @@ class _LearningRate(live.Number):
     def __get__(self, owner: Any, kind: type | None = None) -> Any:
         if owner is None or owner._schedule is None:
             return super().__get__(owner, kind)
-        return owner._scheduled_rate() if owner._rate is None else owner._rate._alias()
+        return (
+            owner._scheduled_rate() if owner._memory.rate is None else owner._memory.rate._alias()
+        )
 
     def __set__(self, owner: Any, value: Any) -> None:
         schedule = value if callable(value) and not hasattr(value, "trainable_variables") else None
@@ -42,7 +46,7 @@ class _LearningRate(live.Number):
             owner._schedule = schedule
 
 
-class Optimizer:
+class Optimizer(FixedNames):
     """Moves variables against their gradients.
 
     A subclass defines `apply_dense` and, if it wants, `apply_sparse`, and keeps its state in
@@ -57,8 +61,6 @@ class Optimizer:
 
     def __init__(self, lr: float | Schedule) -> None:
         self._memory = Memory()
-        # While a variable is stepped, the schedule's rate in its dtype and on its device.
-        self._rate: Tensor | None = None
         self.lr = lr
 
     def __repr__(self) -> str:
@@ -82,12 +84,14 @@ class Optimizer:
         return list(zip(tape.gradient(loss, sources), sources, strict=True))
 
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
-        """Takes one step with pairs of `(gradient, variable)`. If one is wrong, none is applied.
+        """Takes one step with pairs of `(gradient, variable)`. It is taken whole or not at all.
 
         A variable that is listed twice is stepped once, on the sum of its gradients.
         """
-        if not (gradients := by_variable(pairs)):
-            return
+        if gradients := by_variable(pairs):
+            as_a_whole(self._take_step, gradients)
+
+    def _take_step(self, gradients: Mapping[Variable, Tensor]) -> None:
         self._memory.meet("apply_gradients", gradients)
         self._apply_each(gradients)
         self._memory.count_step()
@@ -98,13 +102,13 @@ class Optimizer:
             for variable, gradient in gradients.items():
                 if rate is not None:
                     dtype = dtypes.real_part(checks.working_dtype(variable.dtype))
-                    self._rate = convert.asarray(rate, dtype, variable.device)
+                    self._memory.rate = convert.asarray(rate, dtype, variable.device)
                 if (parts := parts_of(gradient)) and self._steps_sparsely():
                     self._apply_repeated_rows(*parts, variable)
                 else:
                     self.apply_dense(gradient._tensor(), variable)
         finally:
-            self._rate = None
+            self._memory.rate = None
 
     def apply_dense(self, gradient: Tensor, variable: Variable) -> None:
         """Updates one variable from a gradient of its shape, dtype and device."""
@@ -177,6 +181,9 @@ class Optimizer:
         for name, value in settings.items():
             setattr(self, name, value)
 
+    def _advice(self, name: str, known: Collection[str]) -> str:
+        return hints.OPTIMIZER.get(name) or super()._advice(name, known)
+
     def _check_record(self, number: int, record: Record) -> None:
         """Raises if the slots are not those of this class."""
 
@@ -215,18 +222,18 @@ class Optimizer:
 
     def _apply_repeated_rows(self, rows: Tensor, values: Tensor, variable: Variable) -> None:
         # The number of distinct rows depends on the data, so a subclass's code cannot be traced.
-        rate = [] if self._rate is None else [self._rate]
+        rate = [] if self._memory.rate is None else [self._memory.rate]
         step = functools.partial(self._apply_distinct_rows, variable)
         with_values(f"{type(self).__name__}.apply_sparse", step, rows, values, *rate)
 
     def _apply_distinct_rows(
         self, variable: Variable, rows: Tensor, values: Tensor, rate: Tensor | None = None
     ) -> None:
-        before, self._rate = self._rate, rate
+        before, self._memory.rate = self._memory.rate, rate
         try:
             self.apply_sparse(*distinct(rows, values), variable)
         finally:
-            self._rate = before
+            self._memory.rate = before
 
 
 hints.install(Optimizer, hints.OPTIMIZER)
@@ -251,7 +258,7 @@ def distinct_variables(name: str, given: Iterable[Variable]) -> list[Variable]:
         return [given]
     if hasattr(given, "trainable_variables"):
         raise TypeError(f"{name}: takes variables, not a module. Pass its .trainable_variables()")
-    found = list(given.values() if isinstance(given, Mapping) else given)
+    found = list(given.values() if isinstance(given, Mapping) else checks.unspent(name, given))
     for each in found:
         if not isinstance(each, Variable):
             raise TypeError(f"{name}: takes variables, but one is a {type(each).__name__}")
@@ -261,7 +268,7 @@ def distinct_variables(name: str, given: Iterable[Variable]) -> list[Variable]:
 def by_variable(pairs: Iterable[tuple[Any, Variable]]) -> dict[Variable, Tensor]:
     """For `apply_gradients`: the sum of each variable's gradients, in its dtype."""
     gradients: dict[Variable, Tensor] = {}
-    for gradient, variable in map(_checked, pairs):
+    for gradient, variable in map(_checked, checks.unspent("apply_gradients", pairs)):
         earlier = gradients.get(variable)
         gradients[variable] = gradient if earlier is None else add_gradients(earlier, gradient)
     return gradients

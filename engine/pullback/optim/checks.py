@@ -2,18 +2,30 @@
 
 import math
 import numbers
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from typing import Any, TypeVar
 
 from pullback.core import dtypes
 from pullback.core.dtypes import Dtype
 from pullback.core.tensor import Operand
 from pullback.errors import NoValueError
 
+T = TypeVar("T")
+
 
 def working_dtype(dtype: Dtype) -> Dtype:
     """What steps are computed in, and state is kept in: at least float32."""
     return dtypes.float32 if dtype.itemsize < 4 else dtype
+
+
+def unspent(who: str, given: Iterable[T]) -> Iterable[T]:
+    """An empty list says that there is nothing, but an iterator is more likely used up."""
+    if isinstance(given, Iterator) and not (given := list(given)):
+        raise ValueError(
+            f"{who}: got an iterator that is empty or used up. A zip or a generator can be read "
+            "only once, so make a list of it first"
+        )
+    return given
 
 
 def in_range(who: str, name: str, value: Any, below: float = math.inf) -> float:

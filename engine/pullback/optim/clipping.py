@@ -4,7 +4,7 @@ Each function takes gradients in any nested container, or pairs of `(gradient, v
 variables it leaves alone. A sparse gradient stays sparse, and is judged as the dense one would be.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from pullback.autodiff.reverse import is_list_of_numbers
@@ -17,7 +17,7 @@ from pullback.ops.arithmetic import abs as magnitude
 from pullback.ops.arithmetic import maximum, minimum, square, where
 from pullback.ops.creation import zeros
 from pullback.ops.exponential import sqrt
-from pullback.optim.checks import working_dtype
+from pullback.optim.checks import unspent, working_dtype
 from pullback.optim.rows import merged, parts_of
 
 
@@ -70,7 +70,7 @@ def _gathered(name: str, gradients: Any) -> Any:
             return SparseRows(rows, sums.astype(leaf.dtype, copy=False), leaf._spec)
         return convert.promoted(name, convert.tensor(name, leaf), inexact=True)[0]
 
-    given = list(gradients) if isinstance(gradients, Iterator) else gradients
+    given = unspent(name, gradients)
     found = tree.map_leaves(one, given, is_leaf=is_list_of_numbers)
     if (leaves := tree.leaves(found)) and all(isinstance(leaf, Variable) for leaf in leaves):
         raise TypeError(f"{name}: takes gradients, or pairs with them, but got only variables")

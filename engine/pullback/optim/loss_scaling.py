@@ -3,11 +3,12 @@
 import functools
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from pullback.autodiff.tape import Tape
 from pullback.core import convert, dtypes
+from pullback.core.fixed_names import FixedNames
 from pullback.core.interpreter import BOTTOM, Interpreter, on_top, top
 from pullback.core.op import Op
 from pullback.core.sample import Sample
@@ -26,6 +27,7 @@ from pullback.optim.base import Optimizer, by_variable, recorded
 from pullback.optim.clipping import _each, _stored
 from pullback.optim.rows import write_rows_op
 from pullback.optim.state import _placed, entry, require_match
+from pullback.optim.whole_steps import as_a_whole
 
 # From zero or infinity, the scale could never come back.
 LEAST_SCALE, GREATEST_SCALE = 2.0**-16, 2.0**48
@@ -53,7 +55,7 @@ _unscale = builtin(
 )
 
 
-class LossScaling:
+class LossScaling(FixedNames):
     """Wraps an optimizer, and takes gradients of the loss times `scale`, divided by it again.
 
     A step whose gradients are not all finite changes no variable and none of the optimizer's
@@ -67,6 +69,8 @@ class LossScaling:
     >>> w.tolist(), sgd.scale.item()
     ([0.5, 1.0], 512.0)
     """
+
+    optimizer: Optimizer
 
     def __init__(
         self, optimizer: Optimizer, *, scale: float = 2.0**15, growth_interval: int = 2000
@@ -132,6 +136,9 @@ class LossScaling:
         if not checked:
             return
         self._settle(checked[0][1].device)
+        as_a_whole(self._take_step, checked)
+
+    def _take_step(self, checked: list[tuple[Tensor, Variable]]) -> None:
         device = self._scale.device
         # A product with zero is 0 or NaN, so its sum cannot overflow, and fuses into one kernel.
         zeros = [(_stored(g) * 0).sum().to_device(device) for g, _ in checked]
@@ -168,6 +175,9 @@ class LossScaling:
         self.optimizer.load_state(entry(state, "optimizer", "the state", Mapping), variables)
         for variable, value in zip((self._scale, self._streak), values, strict=True):
             variable.assign(value.to_device(variable.device))
+
+    def _advice(self, name: str, known: Collection[str]) -> str:
+        return "Only lr is handed on. Set the wrapped optimizer's other settings on .optimizer"
 
     def _settle(self, device: Device) -> None:
         """Moves the state beside the first loss or variable, so that no step needs a transfer."""

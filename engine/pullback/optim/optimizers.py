@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, ClassVar
 
 from pullback.core import convert, dtypes, live, settings
-from pullback.core.interpreter import BOTTOM, NO_PARAMS, as_tuple, top
+from pullback.core.interpreter import NO_PARAMS, as_tuple, top
 from pullback.core.spec import Spec
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
@@ -22,6 +22,7 @@ from pullback.optim.base import Optimizer
 from pullback.optim.rows import parts_of, totals, write_rows
 from pullback.optim.schedules import Schedule
 from pullback.optim.state import Record, entry, require_match
+from pullback.optim.whole_steps import WholeStep
 
 # An op of `rules`, the names of its slots, and its numbers after the rate, the weight decay and any
 # count of steps.
@@ -70,6 +71,8 @@ class _Fused(Optimizer):
         op, state, numbers = self._prepare(variable)
         old = [gather_op(each, rows) for each in state]
         new = top().apply(op, [*old, values, *(x._tensor() for x in numbers)], NO_PARAMS)
+        if isinstance(whole := top(), WholeStep):
+            whole.known_rows = dict(zip(state, old, strict=True))
         for each, changed in zip(state, as_tuple(new), strict=True):
             write_rows(each, rows, changed)
 
@@ -120,7 +123,7 @@ class _Fused(Optimizer):
 
 def _one_kind_of_kernel(variables: Iterable[Variable]) -> contextlib.AbstractContextManager[None]:
     """A kernel that one large variable needs anyway is quicker than NumPy on the small ones too."""
-    eager = top() is BOTTOM and settings.current().kernels == "auto"
+    eager = isinstance(top(), WholeStep) and settings.current().kernels == "auto"
     if eager and any(variable._spec.size >= LEAST_TUNED_WORK for variable in variables):
         return settings.kernels("tuned")
     return contextlib.nullcontext()

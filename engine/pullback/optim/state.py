@@ -11,9 +11,11 @@ from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.devices import CPU, Device
 from pullback.errors import DtypeError, ShapeError
+from pullback.graph.trace import is_traced
 from pullback.ops.creation import zeros
 from pullback.ops.update import update
 from pullback.optim.rules import count_steps
+from pullback.optim.whole_steps import on_failure
 
 
 class Record(NamedTuple):
@@ -68,6 +70,10 @@ class Memory:
         self._steps_may_move = True
         # The first variable, and where it was when last looked at.
         self._leader: tuple[Variable, Device] | None = None
+        # How many slots a trace has made. It holds on to them, even if its step fails.
+        self._traced = 0
+        # While a variable is stepped, the schedule's rate in its dtype and on its device.
+        self.rate: Tensor | None = None
 
     def steps(self) -> Tensor:
         self._steps_may_move &= top() is BOTTOM
@@ -90,6 +96,9 @@ class Memory:
         pairs = zip(new, self._waiting, strict=False)
         for number, (variable, record) in enumerate(pairs, len(self.slots)):
             require_match(who, _label(number, variable), record.spec, variable._spec)
+        if new:
+            before = self._waiting.copy(), self._leader, self._steps_may_move
+            on_failure(self._forget_variables, self._traced, new, *before)
         for variable in new:
             loaded = self._waiting.popleft().slots if self._waiting else {}
             self.slots[variable] = {name: _placed(x, variable.device) for name, x in loaded.items()}
@@ -107,11 +116,30 @@ class Memory:
             self.meet("slot", [variable])
         slots = self.slots[variable]
         if name not in slots:
+            self._traced += is_traced()
+            on_failure(self._forget_slot, self._traced, slots, name)
             slots[name] = _zeros(spec, variable.device)
         elif slots[name]._spec is not spec:
             require_match("slot", f"the slot {name!r}", slots[name]._spec, spec)
         _move(slots[name], variable.device)
         return slots[name]
+
+    def _forget_variables(
+        self,
+        traced: int,
+        variables: Sequence[Variable],
+        waiting: deque[Record],
+        leader: tuple[Variable, Device] | None,
+        steps_may_move: bool,
+    ) -> None:
+        if traced == self._traced:
+            for variable in variables:
+                self.slots.pop(variable, None)
+            self._waiting, self._leader, self._steps_may_move = waiting, leader, steps_may_move
+
+    def _forget_slot(self, traced: int, slots: dict[str, Variable], name: str) -> None:
+        if traced == self._traced:
+            slots.pop(name, None)
 
     def records(self) -> list[Record]:
         seen = [
