@@ -59,6 +59,8 @@ class Interpreter(Block):
     below: Interpreter
     # How many derivatives it may take of what passes through it, where 2 stands for any number.
     derivatives = 0
+    # Whether it minds only variables, so that a compiled function need not show it each op.
+    ignores_ops = False
 
     def __enter__(self) -> Self:
         self.below = top()

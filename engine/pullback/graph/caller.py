@@ -23,7 +23,9 @@ class Caller:
 
 
 def _interpreters(each: Interpreter) -> list[Interpreter]:
-    return [] if each is BOTTOM else [each, *_interpreters(each.below)]
+    if each is BOTTOM:
+        return []
+    return [each] * (not each.ignores_ops) + _interpreters(each.below)
 
 
 class StandIn(Interpreter):

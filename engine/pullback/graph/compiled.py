@@ -84,6 +84,8 @@ class Compiled:
                 outputs = self._under_forward(now, inputs)
             elif isinstance(now, Capture):
                 outputs = now.call(self, inputs)
+            elif now.ignores_ops:
+                outputs = self(inputs)
         return [y._fresh() for y in self.body.replay(*inputs)] if outputs is None else outputs
 
     @functools.cached_property
