@@ -157,9 +157,9 @@ def limited(cupy):
 def test_running_out_of_memory(cupy, limited):
     x = pb.ones(2 * MB)
     limited(12)
-    y = x + 1
+    y = [x + 1]
     with pytest.raises(MemoryError, match=r"^add: .* on cuda\. .* 8,388,608 bytes") as caught:
-        x + 2
+        y.extend(x + 2 for _ in range(20))  # a block that is partly in use may have room
     assert isinstance(caught.value.__cause__, cupy.cuda.memory.OutOfMemoryError)
     del y
     assert (x + 3)[-1].item() == 4

@@ -1,5 +1,6 @@
 """Comparisons and logic. None of these has a derivative."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ def _as_stored(x: Any, other: Any) -> Any:
         return x._then(stored)
     with np.errstate(over="ignore"):
         rounded = float(other.dtype.type(x))
-    return rounded if abs(rounded - x) <= abs(x) * rounding else x
+    return rounded if math.isclose(rounded, x, rel_tol=rounding) else x
 
 
 _COMPARED: dict[str, Any] = {"result": _to_bool, "operand": _as_stored}
