@@ -31,6 +31,7 @@ LOST = [
     add_to_a_named_slice,
     in_a_loop,
     pb.jit(lambda x: x.__setitem__(0, 5)),
+    lambda x: pb.jit(lambda p: p.update(w=p["w"] + 1))({"w": x}),
 ]
 
 

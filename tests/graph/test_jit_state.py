@@ -1,7 +1,10 @@
 """`jit` sees the Python state that it was traced from change, and takes numbers as eager does."""
 
+import collections
 import dataclasses
+import functools
 import math
+import numbers
 import os
 import signal
 import types
@@ -218,3 +221,116 @@ def test_a_step_that_sets_its_rate_is_undone_if_it_fails():
     with pytest.raises(IndexError):
         step(0.5, pb.asarray(3))
     assert (count.item(), w.item()) == (1, -0.5)
+
+
+def plain_object():
+    config = type("Config", (), {})()
+    return lambda: getattr(config, "gain", 1.0), lambda: setattr(config, "gain", 2.0)
+
+
+def class_made_inside():
+    gain = [1.0]
+
+    class Layer:
+        def __call__(self):
+            return gain[0]
+
+    return lambda: Layer()(), lambda: gain.__setitem__(0, 2.0)
+
+
+def cached_function():
+    config = functools.cache(lambda: types.SimpleNamespace(gain=1.0))
+    return lambda: config().gain, lambda: setattr(config(), "gain", 2.0)
+
+
+def filled_on_first_use():
+    config = collections.defaultdict(lambda: 1.0)
+    return lambda: config["gain"], lambda: config.update(gain=2.0)
+
+
+def function_attribute():
+    def g():
+        return g.gain
+
+    g.gain = 1.0
+    return g, lambda: setattr(g, "gain", 2.0)
+
+
+def behind(view):
+    config = {"gain": 1.0}
+    seen = view(config)
+    return lambda: seen["gain"], lambda: config.update(gain=2.0)
+
+
+def by_two_names():
+    config = other = {"gain": 0.0, "rest": 1.0}
+    return lambda: config["gain"] + sum(other.values()), lambda: config.update(rest=2.0)
+
+
+def key_added_later():
+    config = {}
+    return lambda: config.get("gain", 1.0), lambda: config.update(gain=2.0)
+
+
+@pytest.mark.parametrize("compiled", [pb.jit, pb.vectorize, lambda f: pb.jit(pb.vectorize(f))])
+@pytest.mark.parametrize(
+    "state",
+    [
+        *(plain_object, class_made_inside, cached_function, filled_on_first_use),
+        *(function_attribute, by_two_names, key_added_later),
+        *(functools.partial(behind, v) for v in (collections.ChainMap, types.MappingProxyType)),
+    ],
+)
+def test_state_that_is_reached_indirectly(state, compiled):
+    read, change = state()
+    f, x = compiled(lambda x: x * read()), pb.ones(())
+    assert f(x).item() == 1
+    change()
+    assert f(x).item() == 2
+
+
+def test_a_key_that_is_not_read_may_change():
+    config, traces = {"gain": 1.0}, []
+    f = pb.jit(lambda x: traces.append(0) or x * config["gain"])
+    for config["step"] in range(3):
+        f(pb.ones(()))
+    assert len(traces) == 1
+
+
+def test_what_a_schedule_reads():
+    rate, w = 0.5, pb.Variable(0.0)
+    optimizer = optim.SGD(lambda step: rate)
+    step = pb.jit(lambda g: optimizer.apply_gradients([(g, w)]))
+    step(pb.ones(()))
+    rate = 0.25
+    step(pb.ones(()))
+    assert w.item() == -0.75
+
+
+def test_an_optimizer_made_inside_starts_afresh():
+    w = pb.Variable(0.0)
+    step = pb.jit(lambda g: optim.SGD(1.0, momentum=0.9).apply_gradients([(g, w)]))
+    for _ in range(3):
+        step(pb.ones(()))
+    assert w.item() == -3
+
+
+@pytest.mark.parametrize("s", [0.5, np.float32(0.5), 0.5j])
+def test_the_type_of_a_traced_number(s):
+    def kinds(x, s):
+        return isinstance(s, float), isinstance(s, numbers.Real), np.isscalar(s), (x * s).shape
+
+    assert pb.jit(kinds)(pb.ones(2), s) == kinds(pb.ones(2), s)
+
+
+@pytest.mark.parametrize("run", [lambda f: f, pb.jit])
+def test_a_number_in_a_loop_over_halves(run):
+    def f(xs):
+        def step(state, x):
+            clock, gain, total = state
+            return (clock + 0.001, gain + 1, total + x * pb.sin(gain)), None
+
+        return pb.scan(step, (0.0, 0.0, pb.zeros((), "float16")), xs)[0]
+
+    clock, _, total = run(f)(pb.ones(1000, "float16"))
+    assert (clock.item(), total.dtype) == (pytest.approx(1, rel=1e-4), pb.float16)

@@ -16,10 +16,14 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def package_of(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
 def users_frame() -> FrameType | None:
     """The innermost one that is not Pullback's."""
     for frame in frames():
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _OURS:
+        if package_of(frame) not in _OURS:
             return frame
     return None
 

@@ -49,8 +49,12 @@ class _Unread(Tensor):
         _DATA.__set__(self, data)
 
     def __del__(self) -> None:
-        message = f"this write changes nothing, since {self._detached}"
-        warnings.warn_explicit(message, UserWarning, *self._written_at, registry=_reported)
+        report(self._detached, *self._written_at)
+
+
+def report(reason: str | None, file: str, line: int) -> None:
+    message = f"this write changes nothing, since {reason}"
+    warnings.warn_explicit(message, UserWarning, file, line, registry=_reported)
 
 
 _Unread.__name__ = _Unread.__qualname__ = "Tensor"  # in errors

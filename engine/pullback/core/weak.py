@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from pullback.core import dtypes, settings
+from pullback.core.callers import package_of
 from pullback.core.dtypes import KINDS, Dtype
 from pullback.core.tensor import Operand, Tensor
 from pullback.devices import Device
@@ -32,6 +34,20 @@ class WeakFloat(Operand):
         default = settings.current().default_float
         alone = exact.dtype if is_numpy else dtypes.beside(default, self._kind, default)
         self._spec, self._device = exact._spec.replace(dtype=alone), None
+
+    @property
+    def _plain(self) -> type:
+        """The type of the number that it stands for."""
+        scalar: type = self._exact.dtype.type
+        return scalar if self._is_numpy else complex if self._kind == "c" else float
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that the user's `isinstance(x, float)` answers as it does without `jit`."""
+        asker = sys._getframe(1)
+        while package_of(asker) == "abc" and asker.f_back:
+            asker = asker.f_back
+        return WeakFloat if package_of(asker).startswith("pullback") else self._plain
 
     def _number_in(self, dtype: Dtype) -> Tensor:
         if self._kind == "c" and KINDS[dtype] not in "cb":

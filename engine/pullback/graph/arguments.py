@@ -71,8 +71,7 @@ def take_apart(node: Any, leaves: list[Any]) -> Form:
         return Form("number", kind if number is node else type(number.item()))
     if kind is WeakFloat:
         leaves.append(node._exact)
-        scalar = node._exact.dtype.type
-        return Form("number", scalar if node._is_numpy else type(scalar(0).item()))
+        return Form("number", node._plain)
     if kind is SparseRows and node.parts:
         return Form("sparse", node._spec, tuple([take_apart(x, leaves) for x in node.parts]))
     if is_list_of_numbers(node) and any(type(x) is not int for x in tree.leaves(node)):

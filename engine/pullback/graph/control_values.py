@@ -27,6 +27,7 @@ from pullback.devices import Device
 from pullback.errors import DeviceError, DtypeError, ShapeError
 from pullback.graph.control_ops import Control
 from pullback.graph.trace import Trace
+from pullback.ops.arithmetic import astype_op
 
 Function = Callable[..., Any]
 Result = TypeVar("Result")
@@ -124,6 +125,8 @@ class Values:
             if dtype is x.dtype and met:
                 # The narrowest, since a wider number would widen that tensor's results.
                 dtype = dtypes.promote(dtype, min(met, key=lambda each: each.itemsize))
+            elif dtype is x.dtype and _is_half(x) and any(i in m.used for m in self._meetings):
+                dtype = dtypes.float32  # it met nothing, as a clock does, which a half would stop
             elif dtypes.beside(dtype, KINDS[x.dtype], x.dtype) is not dtype:
                 continue
             if dtype is not x.dtype:
@@ -149,6 +152,10 @@ class Values:
         self.tensors = new
 
 
+def _is_half(x: Tensor) -> bool:
+    return x._spec.inexact and x.dtype.itemsize == 2
+
+
 def _is_number(leaf: Any) -> bool:
     weak = isinstance(leaf, int | float | complex | list | WeakFloat)
     return weak and not isinstance(leaf, np.generic)
@@ -162,6 +169,8 @@ class _Meetings(Interpreter):
         self.sources = {x._id: {i} for i, x in numbers.items()}
         self.dtypes: dict[int, list[Dtype]] = defaultdict(list)
         self.used: set[int] = set()
+        # The halves that an op has widened in order to compute, by their new ids.
+        self._halves: dict[int, Tensor] = {}
 
     def apply(self, op: Op, inputs: Sequence[Tensor], params: Params) -> Any:
         result = self.below.apply(op, inputs, params)
@@ -169,11 +178,16 @@ class _Meetings(Interpreter):
         own = [x for x in floats if x._id in self.sources]
         sources = {i for x in own for i in self.sources[x._id]}
         self.used |= sources
+        if op is astype_op and not own and _is_half(inputs[0]):
+            self._halves[result._id] = inputs[0]
         if own and len(own) == len(floats):
             self.sources.update((y._id, sources) for y in as_tuple(result))
         elif not isinstance(op, Control):  # whose bodies were watched as they were traced
+            halves: list[Any] = [
+                self._halves.get(x._id) for x in floats if x._id not in self.sources
+            ]
             for x in own:
-                self.note(x, x)
+                self.note(x, x if any(half is None for half in halves) else halves[0])
         return result
 
     def note(self, x: Tensor, other: Tensor) -> None:

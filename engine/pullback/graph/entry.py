@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from pullback.autodiff.forward import Dual
-from pullback.core import convert, dtypes, settings, unread
+from pullback.core import convert, dtypes, settings, tree, unread
 from pullback.core.interpreter import BOTTOM, Tracer, on_top
 from pullback.core.tensor import Tensor, new_id
 from pullback.devices import Device
@@ -49,9 +49,8 @@ class Entry:
         self.name, self.key = name, key
         self.static = {i: leaves[i]._data.tobytes() for i in static}
         forms = zip(("args", "kwargs"), key[0].parts, strict=True)
-        self._guards = Guards(
-            f, (each for at, form in forms for each in arguments.objects(form, at))
-        )
+        objects = [each for at, form in forms for each in arguments.objects(form, at)]
+        self._guards = Guards(f, objects)
         placed = (x._device for x in leaves if isinstance(x, Tensor) and x._device is not None)
         self.device: Device = next(placed, settings.current().device)
         try:
@@ -89,6 +88,9 @@ class Entry:
         return [x if type(x) is Tensor else convert.asarray(x, device=self.device) for x in leaves]
 
     def _trace(self, f: Callable[..., Any], leaves: list[Any], caller: Caller) -> None:
+        # What the function put into the lists and dicts that it was given.
+        left: list[Tensor] = []
+
         def flat(*tensors: Tensor) -> list[Tensor]:
             given = [leaves[i] if i in self.static else x for i, x in enumerate(tensors)]
             args, kwargs = arguments.put_together(self.key[0], iter(given))
@@ -96,6 +98,10 @@ class Entry:
                 x._detached = unread.ARGUMENT
             results: list[Any] = []
             self._result_form = arguments.take_apart(f(*args, **kwargs), results)
+            own = {*map(id, tensors)}
+            left.extend(
+                x for x in tree.leaves((args, kwargs)) if type(x) is Tensor and id(x) not in own
+            )
             return self._placed(results)
 
         trace, stand_in, first_id, inputs = PartedStage(), StandIn(caller), new_id(), []
@@ -105,7 +111,10 @@ class Entry:
                 if (example := _without_tangents(x)) is not None:
                     trace.examples[inputs[-1]._data] = example
         with on_top(stand_in.top):
-            parts = trace.parts(*trace.call(flat, inputs))
+            given, results = trace.call(flat, inputs)
+            parts = trace.parts(given, results)
+            if left:
+                _report_unread(f, left, trace, results)
         if caller.top is BOTTOM:
             trace.refuse_escaped()
         captured = parts[0][0].captured
@@ -179,6 +188,15 @@ def _without_tangents(x: Tensor) -> Tensor | None:
     while isinstance(x._data, Dual):
         x = x._data.inner
     return None if isinstance(x._data, Tracer) else x
+
+
+def _report_unread(f: Any, left: list[Tensor], trace: PartedStage, results: list[Value]) -> None:
+    read = {*results, *trace.body.inputs, *(x for node in trace.body.nodes for x in node.inputs)}
+    read.update(map(trace.value_of, trace.effects.written.values()))
+    if any(trace.owns(x) and x._data not in read for x in left):
+        code = getattr(f, "__code__", None)
+        place = (code.co_filename, code.co_firstlineno) if code else ("unknown", 0)
+        unread.report(unread.ARGUMENT, *place)
 
 
 class Part:

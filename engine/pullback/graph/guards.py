@@ -8,15 +8,16 @@ changes are left out, since its side effects happen only once.
 
 from __future__ import annotations
 
-import dis
 import functools
+import gc
 import inspect
 import itertools
 import operator
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import weakref
+from collections import ChainMap, UserDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +26,7 @@ from numpy.typing import NDArray
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
 from pullback.core.wrappers import Wrapper
+from pullback.graph.bytecode import attributes_of_self, names_read
 
 # Of a longer list or dict, only the length is watched.
 MAX_ITEMS = 4096
@@ -35,7 +37,8 @@ _NOT_FOLLOWED = sys.stdlib_module_names | _OURS | {
     *("numpy", "scipy", "numba", "cupy", "ml_dtypes", "torch", "jax", "matplotlib", "pandas"),
     *("tqdm", "pytest", "_pytest"),
 }  # fmt: skip
-_NAMESPACES = "SimpleNamespace", "Namespace"
+_NAMESPACES = "SimpleNamespace", "Namespace", "_local"
+_LRU_CACHE = type(functools.cache(int))
 _PLAIN = bool, int, float, complex, str, bytes, type(None), np.generic
 # Code that has one of these may read any attribute.
 _REFLECTION = frozenset({"getattr", "hasattr", "vars", "__dict__", "asdict", "astuple"})
@@ -58,6 +61,9 @@ class Place(NamedTuple):
             return self.read(self.owner, self.key)
         except (LookupError, AttributeError, ValueError):  # the last is an empty cell's
             return _ABSENT
+
+    def address(self) -> tuple[int, Any]:
+        return id(self.owner), self.key
 
     def restore(self) -> None:
         write = setattr if self.read is getattr else operator.setitem
@@ -90,21 +96,28 @@ class _Contents:
         elements = array if self._step == 1 else array.flat[:: self._step]
         return array.shape, array.dtype, elements.tobytes()
 
-    def are_in(self, array: NDArray[Any]) -> bool:
+    def are_in(self, array: NDArray[Any], _: None) -> bool:
         return self._of(array) == self._before
 
 
 class Guards:
     """Make it before tracing, and call `settle` afterwards."""
 
-    def __init__(self, f: Callable[..., Any], arguments: Iterable[tuple[str, Any]]) -> None:
-        self._places = _Search(f, arguments).places
+    def __init__(self, f: Callable[..., Any], arguments: Sequence[tuple[str, Any]]) -> None:
+        self._search: Any = functools.partial(_Search, f, arguments)
+        self._places: list[Place] = self._search().places
 
     def settle(self) -> list[Place]:
-        """Gives the places that the function changed."""
+        """Gives the places that the function changed.
+
+        Those that it filled for the first time, as a cache does, are watched from now on.
+        """
         own = [place for place in self._places if not place.holds()]
-        resized = {id(p.owner) for p in own if p.read is _length and type(p.owner) is not dict}
-        self._watch([p for p in self._places if p.holds() and id(p.owner) not in resized])
+        resized = {id(p.owner) for p in own if p.read is _length and not isinstance(p.owner, dict)}
+        changed = {place.address() for place in own if place.value is not None}
+        later, self._search = self._search().places, None
+        kept = [p for p in later if p.address() not in changed and id(p.owner) not in resized]
+        self._watch(kept)
         return own
 
     def _watch(self, places: list[Place]) -> None:
@@ -130,6 +143,11 @@ class _Search:
     def __init__(self, f: Callable[..., Any], arguments: Iterable[tuple[str, Any]]) -> None:
         self.places: list[Place] = []
         self._names: set[str] = set()
+        # The names that are used otherwise than as `name["key"]`, and the keys of those uses.
+        self._used_whole: set[str] = set()
+        self._keys: dict[str, set[str]] = defaultdict(set)
+        # Each dict that such a name holds, its path, whether it is state, and the keys looked up.
+        self._dicts: list[tuple[dict[Any, Any], str, bool, set[Any]]] = []
         self._seen: dict[object, Any] = {}
         # Each object whose attributes count, its path, and the names that were looked up on it.
         self._objects: list[tuple[Any, str, set[str]]] = []
@@ -141,6 +159,8 @@ class _Search:
                 self._visit(*self._waiting.popleft())
             for each in self._objects:  # more code may have brought more names
                 self._look_up_attributes(*each)
+            for found in self._dicts:
+                self._look_up_keys(*found)
 
     def _note(self, read: Callable[[Any, Any], Any], owner: Any, key: Any, path: str) -> Any:
         value = Place(read, owner, key, None, path).now()
@@ -152,12 +172,17 @@ class _Search:
         """`is_state` holds for arguments and attributes, and not for what is only closed over."""
         if isinstance(value, (*_PLAIN, Variable)) or value is _ABSENT or id(value) in self._seen:
             return
+        if type(value) is dict and path.rpartition(".")[2] in self._keys:
+            if (seen := (id(value), "as", path.rpartition(".")[2])) not in self._seen:
+                self._seen[seen] = value
+                self._dicts.append((value, path, is_state, set()))
+            return
         if isinstance(value, np.ndarray):
             # A closed-over array may be a whole data set, too large to compare on every call.
             whole = is_state or value.size <= MAX_ITEMS
             self._seen[id(value)] = value
             contents = _Contents(value, 1 if whole else value.size // SAMPLED_ELEMENTS | 1)
-            self._note(_Contents.are_in, contents, value, path)
+            self._note(contents.are_in, value, None, path)
             return
         self._seen[id(value)] = value
         if type(value) is Tensor:
@@ -175,9 +200,21 @@ class _Search:
             self._follow((value.__wrapped__, path))
         elif isinstance(value, property):
             self._follow((value.fget, path))
+        elif isinstance(value, functools.cached_property):
+            self._follow((value.func, path))
+        elif isinstance(value, weakref.ref):
+            self._follow((value(), f"{path}()"))
+        elif isinstance(value, operator.attrgetter):
+            self._names.add("getattr")
+        elif isinstance(value, _LRU_CACHE):  # the function, and what it has given
+            self._follow(*((part, f"{path}()") for part in gc.get_referents(value)))
+        elif isinstance(value, types.MappingProxyType):
+            self._follow(*((part, path) for part in gc.get_referents(value)))
         else:
             if isinstance(value, list | tuple | dict | deque | set):
                 self._visit_items(value, path, is_state)
+            elif isinstance(value, UserDict | ChainMap):
+                self._follow((value.data if isinstance(value, UserDict) else value.maps, path))
             if _has_users_attributes(value):
                 self._objects.append((value, path, set()))
 
@@ -186,10 +223,17 @@ class _Search:
 
     def _visit_function(self, f: types.FunctionType, path: str) -> None:
         if _package(f.__globals__.get("__name__")) in _NOT_FOLLOWED:
-            self._follow((getattr(f, "__wrapped__", None), path))
+            # The second is `singledispatch`'s.
+            self._follow(*((vars(f).get(name), path) for name in ("__wrapped__", "registry")))
             return
-        global_names, attributes = _names_read(f.__code__)
+        global_names, attributes, modules, whole, keys = names_read(f.__code__)
         self._names |= attributes | (global_names & _REFLECTION)
+        self._used_whole |= whole
+        for name, key in keys:
+            self._keys[name].add(key)
+        self._waiting.extend((sys.modules.get(name), name, False) for name in sorted(modules))
+        if vars(f):
+            self._objects.append((f, path, set()))
         cells = zip(f.__code__.co_freevars, f.__closure__ or (), strict=True)
         outside: list[tuple[Any, Any, str, str]]
         outside = [(getattr, cell, "cell_contents", name) for name, cell in cells]
@@ -216,18 +260,42 @@ class _Search:
                 )
             self._waiting.append((items[key], inner, is_state))
 
+    def _look_up_keys(
+        self, items: dict[Any, Any], path: str, is_state: bool, done: set[Any]
+    ) -> None:
+        """So that a key which the function never reads, such as a count of steps, may change."""
+        name = path.rpartition(".")[2]
+        if None in done:
+            return
+        if name in self._used_whole or self._reflects() or _holds_parts(items):
+            done.add(None)
+            self._visit_items(items, path, is_state)
+            return
+        for key in sorted(self._keys[name] - done):
+            done.add(key)
+            inner = f"{path}[{key!r}]"
+            self._waiting.append((self._note(dict.get, items, key, inner), inner, is_state))
+
+    def _reflects(self) -> bool:
+        return not self._names.isdisjoint(_REFLECTION)
+
     def _look_up_attributes(self, owner: Any, path: str, done: set[str]) -> None:
         kind: Any = type(owner)
         own = getattr(owner, "__dict__", {})
         is_namespace = isinstance(owner, type | types.ModuleType)
         names = set(self._names)
-        if not is_namespace:
+        if isinstance(owner, type):  # the function may make one
+            names |= _called_implicitly(owner) | {"__init__", "__post_init__", "__new__"}
+        elif not is_namespace:
             names |= _called_implicitly(kind)
+            if "_schedule" in own and "_schedule" not in done:  # an optimizer's
+                done.add("_schedule")
+                self._follow((own["_schedule"], f"{path}.lr"))
             if _is_module(kind):  # its variables are found by a search, under no name
                 names.update(name for name, value in own.items() if _holds_parts(value))
-            if reflects := not self._names.isdisjoint(_REFLECTION):
+            if reflects := self._reflects():
                 names.update(own, _slots(kind), _class_attributes(kind))
-            if (reflects or _is_module(kind)) and own and "" not in done:
+            if (reflects or _is_module(kind)) and hasattr(owner, "__dict__") and "" not in done:
                 done.add("")
                 self._note(_length, own, None, f"the set of attributes of {path}")
         scopes = owner.__mro__ if isinstance(owner, type) else () if is_namespace else kind.__mro__
@@ -244,23 +312,6 @@ class _Search:
                     continue
             value = self._note(getattr, owner, name, inner)
             self._waiting.append((value, inner, not is_namespace))
-
-
-@functools.lru_cache(maxsize=4096)
-def _names_read(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals and the attributes, in the functions inside it too."""
-    global_names, attributes = set[str](), set[str]()
-    for instruction in dis.get_instructions(code):
-        if instruction.opname == "LOAD_GLOBAL":
-            global_names.add(instruction.argval)
-        elif instruction.opname in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR"):
-            attributes.add(instruction.argval)
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            more_globals, more_attributes = _names_read(inner)
-            global_names |= more_globals
-            attributes |= more_attributes
-    return frozenset(global_names), frozenset(attributes)
 
 
 def _package(module: object) -> str:
@@ -300,7 +351,7 @@ def _called_implicitly(kind: type) -> frozenset[str]:
             if not isinstance(member, types.FunctionType) or name in _NOT_RUN_BY_A_TRACE:
                 continue
             if _package(scope.__module__) in _OURS:
-                names.update(_attributes_of_self(member.__code__))
+                names.update(attributes_of_self(member.__code__))
             elif name.startswith("__"):
                 names.add(name)
     return frozenset(names)
@@ -310,20 +361,6 @@ _NOT_RUN_BY_A_TRACE = frozenset(
     {"__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__", "__setattr__"}
     | {"__delattr__", "__getstate__", "__setstate__", "__reduce__", "__del__"}
 )
-
-
-def _attributes_of_self(code: types.CodeType) -> Iterator[str]:
-    """The public ones. The private ones are bookkeeping."""
-    for first, second in itertools.pairwise(dis.get_instructions(code)):
-        loaded = (
-            first.argval[-1] if isinstance(first.argval, tuple) and first.argval else first.argval
-        )
-        reads = second.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        if reads and loaded == "self" and not second.argval.startswith("_"):
-            yield second.argval
-    for inner in code.co_consts:
-        if isinstance(inner, types.CodeType):
-            yield from _attributes_of_self(inner)
 
 
 def _slots(kind: type) -> Iterator[str]:

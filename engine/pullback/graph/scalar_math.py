@@ -153,7 +153,7 @@ def rebound(value: Any, copies: dict[Any, Any] | None = None) -> Any:
         copy = copies[value] = types.FunctionType(
             value.__code__, scope, None, value.__defaults__, cells
         )
-        copy.__kwdefaults__ = value.__kwdefaults__
+        copy.__kwdefaults__, copy.__dict__ = value.__kwdefaults__, value.__dict__
         scope.update((n, rebound(scope[n], copies)) for n in _names(value.__code__) & scope.keys())
         for cell, original in zip(cells, value.__closure__ or (), strict=True):
             cell.cell_contents = rebound(original.cell_contents, copies)

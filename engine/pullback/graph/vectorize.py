@@ -23,6 +23,7 @@ from pullback.core.tensor import Tensor, new_id
 from pullback.devices import CPU
 from pullback.errors import NoValueError
 from pullback.graph.body import Body, Value
+from pullback.graph.guards import Guards
 from pullback.graph.scalar_math import rebound
 from pullback.graph.simplify import without_dead_work
 from pullback.graph.trace import Trace
@@ -55,15 +56,24 @@ def vectorize(f: Function) -> Function:
     is_object = inspect.isfunction(type(f).__call__)
 
     @functools.lru_cache(maxsize=64)
-    def op_for(found: tuple[dtypes.Dtype, ...], positional: int, names: tuple[str, ...]) -> Op:
+    def op_for(
+        found: tuple[dtypes.Dtype, ...], positional: int, names: tuple[str, ...]
+    ) -> tuple[Op, Guards]:
+        guards = Guards(f, [])
         g = rebound(f.__call__ if is_object else f)  # type: ignore[operator]
         flat = lambda *xs: g(*xs[:positional], **dict(zip(names, xs[positional:], strict=True)))  # noqa: E731
-        return _elementwise(name, _explored(name, flat, found))
+        op = _elementwise(name, _explored(name, flat, found))
+        guards.settle()
+        return op, guards
 
     @functools.wraps(f)
     def mapped(*args: Any, **kwargs: Any) -> Any:
         inputs, dtype = convert.widened(name, *args, *kwargs.values(), numbers=True)
-        op = op_for(tuple(x.dtype for x in inputs), len(args), tuple(kwargs))
+        key = tuple(x.dtype for x in inputs), len(args), tuple(kwargs)
+        op, guards = op_for(*key)
+        if not guards.hold():
+            op_for.cache_clear()
+            op, _ = op_for(*key)
         return convert.narrowed(top().apply(op, inputs, {}), dtype)
 
     return mapped

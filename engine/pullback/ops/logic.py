@@ -23,7 +23,7 @@ def _as_stored(x: Any, other: Any) -> Any:
     So a half made from 0.1 equals 0.1, and a half of 0 is still less than 1e-8.
     """
     is_half = type(other) is Tensor and other._spec.inexact and other.dtype.itemsize == 2
-    if not is_half or not (type(x) is float or (type(x) is WeakFloat and x._kind == "f")):
+    if not is_half or not (type(x) is float or (type(x) is WeakFloat and x._plain is float)):
         return x
     rounding = 2.0**-11 if other.dtype == float16 else 2.0**-8
 

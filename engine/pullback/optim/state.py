@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from pullback.core import convert, dtypes
-from pullback.core.interpreter import BOTTOM, on_top, top
+from pullback.core.interpreter import BOTTOM, FOR_VARIABLE, on_top, top
 from pullback.core.spec import Spec
 from pullback.core.tensor import Tensor
 from pullback.core.variable import Variable
@@ -67,6 +67,8 @@ class Memory:
         # Loaded for variables that are still to be seen.
         self._waiting: deque[Record] = deque()
         self._steps = _zeros(Spec.of((), dtypes.int64), CPU)
+        # A trace that makes an optimizer cannot be used again, since the state would carry over.
+        top().concrete(self._steps._value, FOR_VARIABLE)
         self._steps_may_move = True
         # The first variable, and where it was when last looked at.
         self._leader: tuple[Variable, Device] | None = None
