@@ -1,7 +1,7 @@
 """How Winograd's kernels cut images into patches, and move a patch to and from its 36 points."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from pullback_kernels.conv.cpu_transforms import SIDE, Matrix, Square, to_points
@@ -96,10 +96,12 @@ def vectors(channels: Value, like: Pointer, ragged: bool) -> Iterator[tuple[Valu
 def transform_pixels(
     table: Pointer, matrices: tuple[Matrix, Matrix], channels: Value, ragged: bool,
     target: Pointer, pitch: Value, step: int, pixel_pitch: Value,
+    see: Callable[[Value, Square], None] | None = None,
 ) -> None:  # fmt: skip
     """From the pixels in a table to points that lie `pitch` apart.
 
     Meanwhile it fetches what is new in the next patch, which lies `step` pixels to the right.
+    `see` is given each vector of channels: where it starts, and its pixels.
     """
     lanes, (height, width) = host.lanes(target.dtype.itemsize), (m.shape[1] for m in matrices)
     for first, count in vectors(channels, target, ragged):
@@ -109,6 +111,8 @@ def transform_pixels(
             [load(pixel(table, i, j, target) + first, lanes, count) for j in range(width)]
             for i in range(height)
         ]
+        if see:
+            see(first, square)
         store_points(to_points(matrices, square), target + first, pitch)
 
 
@@ -128,6 +132,11 @@ def is_finite(square: Square) -> Value:
     """Also false, harmlessly, if the sum overflows."""
     rows = [sum(row[1:], row[0]) for row in square]
     return simd.lane_sum(sum(rows[1:], rows[0]) * 0) == 0
+
+
+def larger(a: Value, b: Value) -> Value:
+    """One instruction, since it may drop a NaN."""
+    return select(a > b, a, b)
 
 
 def odd_lines(size: int, line: int) -> int:

@@ -2,12 +2,12 @@
 
 One launch transforms the filters into packed panels. In the next, a task transforms a few patches,
 multiplies them by each panel at each of the 36 points, and transforms the products back, all within
-its second-level cache. The transforms would spread an infinity or a NaN over the whole patch, so a
-patch whose results are not all finite is computed again by the definition.
+its second-level cache. The transforms spread rounding, and any infinity or NaN, over the whole
+patch. So each pixel whose window is too small for that (`cpu_windows`) is a plain sum instead, and a
+patch with many such pixels is not transformed at all.
 """
 
 import functools
-import itertools
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,15 +15,18 @@ from numpy.typing import NDArray
 
 from pullback_kernels.conv import cpu_patches as patches
 from pullback_kernels.conv import cpu_transforms as transforms
+from pullback_kernels.conv import cpu_windows as windows
 from pullback_kernels.conv.cpu_patches import POINTS, TABLE, Grid, Image, Patch
+from pullback_kernels.conv.cpu_plain import PlainPixels
 from pullback_kernels.conv.cpu_transforms import PATCH, SIDE, Square
+from pullback_kernels.conv.cpu_windows import WINDOWS
 from pullback_kernels.elementwise.cpu_epilogue import Epilogue
 from pullback_kernels.matmul import cpu_tile
 from pullback_kernels.matmul.cpu_packing import fill, pack_columns
 from pullback_kernels.runtime.cpu import host, pool, simd
 from pullback_kernels.runtime.cpu.kernel import EmittedKernel
 from pullback_kernels.runtime.cpu.launches import workspace
-from pullback_kernels.runtime.cpu.pointers import Pointer, gather, load, prefetch, recast, store
+from pullback_kernels.runtime.cpu.pointers import Pointer, load, prefetch, recast, store
 from pullback_kernels.runtime.cpu.pool import call_address
 from pullback_kernels.runtime.cpu.simd import Local, Value, loop, minimum, select, when
 from pullback_kernels.window import Pair
@@ -37,6 +40,10 @@ PATCHES = 24
 MOST_INPUTS = 1024
 # The filters are transformed this many inputs at a time.
 STRIP = 16
+# A patch costs about as much as this many taps of a plain sum.
+PATCH_TAPS = 3 * POINTS // 2
+# The most that a task takes, once its last tile is filled up.
+MOST_PATCHES = PATCHES + cpu_tile.MOST_ROWS
 
 
 class Filter(NamedTuple):
@@ -76,10 +83,14 @@ def convolve(
     grid = patches_of(y.shape, taps)
     plan, offsets = _plan(x.dtype, len(x) * grid.rows * grid.columns, x.shape[3], y.shape[3])
     panels = workspace((plan.panels, POINTS, plan.panel_pitch), x.dtype)
-    _filters(taps)(plan.panels * -(-x.shape[3] // STRIP), plan, source, target, layout, w, panels)
+    plain = workspace((plan.panels, taps[0] * taps[1], plan.panel_pitch), x.dtype)
+    shortfalls = workspace((plan.panels, plan.width), x.dtype)
+    strips = -(-x.shape[3] // STRIP)
+    _filters(taps)(plan.panels * strips, plan, source, target, layout, w, plain, panels)
+    _shortfalls(taps[0] * taps[1])(plan.panels, plan, source, plain, shortfalls)
     _kernel(taps, bool(x.shape[3] % host.lanes(x.itemsize)))(
         -(-plan.patches // plan.block) * plan.parts,
-        *(plan, grid, source, target, layout, offsets, x, w, panels),
+        *(plan, grid, source, target, offsets, x, plain, panels, shortfalls),
         *(int(bias is not None), y if bias is None else bias, y),
         *(then.native() if then else (0, [])),
     )
@@ -117,7 +128,8 @@ def _plan(dtype: np.dtype[Any], count: int, inputs: int, outputs: int) -> tuple[
         last_tile=cpu_tile.tile(dtype, height, last_vectors, False, far),
     )
     needed = POINTS * (plan.input_pitch + plan.product_pitch) + padded
-    assert 8 * TABLE + needed * dtype.itemsize <= pool.SCRATCH_BYTES
+    assert block <= MOST_PATCHES
+    assert 8 * (TABLE + MOST_PATCHES + PlainPixels.words(MOST_PATCHES * WINDOWS)) + needed * dtype.itemsize <= pool.SCRATCH_BYTES
     rows = np.arange(cpu_tile.MOST_ROWS)
     return plan, np.concatenate([rows * padded, rows * width, np.arange(inputs)], dtype=np.int64)
 
@@ -128,13 +140,14 @@ def _filters(taps: Pair) -> EmittedKernel:
 
     def winograd_filters(
         task: Value, scratch: Pointer, plan: Any, source: Any, target: Any, layout: Any,
-        w: Pointer, panels: Pointer,
+        w: Pointer, plain: Pointer, panels: Pointer,
     ) -> None:  # fmt: skip
         lanes, strips = host.lanes(w.dtype.itemsize), (source.channels + STRIP - 1) // STRIP
         panel, first = task // strips, task % strips * STRIP
         depth, column = minimum(source.channels - first, STRIP), panel * plan.width
         offsets = Pointer(scratch.ir, simd.INT64)
-        packed, size = recast(offsets + 2 * STRIP, w), STRIP * plan.width
+        size = plan.panel_pitch
+        packed = plain + panel * taps[0] * taps[1] * size + first * plan.width
         for k in loop(0, 2 * STRIP):
             offsets[k] = (first + k) * layout.input
         for tap in loop(0, taps[0] * taps[1]):
@@ -155,53 +168,110 @@ def _filters(taps: Pair) -> EmittedKernel:
 
 
 @functools.cache
+def _shortfalls(taps: int) -> EmittedKernel:
+    def winograd_shortfalls(
+        panel: Value, scratch: Pointer, plan: Any, source: Any, plain: Pointer, out: Pointer
+    ) -> None:
+        for j in loop(0, plan.width, host.lanes(plain.dtype.itemsize)):
+            weights = plain + panel * taps * plan.panel_pitch + j
+            found = windows.shortfall(weights, taps, plan.panel_pitch, source.channels, plan.width)
+            store(out + panel * plan.width + j, found)
+
+    return EmittedKernel(winograd_shortfalls, taps)
+
+
+@functools.cache
 def _kernel(taps: Pair, ragged: bool) -> EmittedKernel:
     return EmittedKernel(functools.partial(_Task, taps, ragged), (taps, ragged), "winograd")
 
 
+def _bits(lanes: Value) -> Value:
+    """A bit for each of the windows' lanes."""
+    word = np.dtype(f"u{WINDOWS // 8}")
+    return Value(simd.builder().bitcast(lanes.ir, simd.llvm_type(word)), word).astype(simd.INT64)
+
+
 class _Task:
-    """Emits the kernel. Its scratch holds a table of pixels, the points, the products, zeros."""
+    """Emits the kernel. Its scratch holds a table of pixels, the points, the products, zeros, and
+    lists: of the patches that are transformed, and of the pixels that are plain sums."""
 
     def __init__(
         self, taps: Pair, ragged: bool, task: Value, scratch: Pointer, plan: Any, grid: Any,
-        source: Any, target: Any, layout: Any, offsets: Pointer, x: Pointer, w: Pointer,
-        panels: Pointer, has_bias: Value, bias: Pointer, y: Pointer, epilogue: Value,
+        source: Any, target: Any, offsets: Pointer, x: Pointer, plain: Pointer, panels: Pointer,
+        shortfalls: Pointer, has_bias: Value, bias: Pointer, y: Pointer, epilogue: Value,
         words: Pointer,
     ) -> None:  # fmt: skip
         self.taps, self.plan, self.grid, self.source, self.target = taps, plan, grid, source, target
-        self.layout, self.offsets, self.x, self.w, self.y = layout, offsets, x, w, y
+        self.ragged, self.offsets, self.x, self.y = ragged, offsets, x, y
         self.bias, self.has_bias, self.lanes = bias, has_bias != 0, host.lanes(x.dtype.itemsize)
         self.table = recast(scratch, offsets)
         self.points = recast(self.table + TABLE, x)
         self.products = self.points + POINTS * plan.input_pitch
         self.zeros = self.products + POINTS * plan.product_pitch
         fill(self.zeros, source.channels, 0)
+        self.transformed = recast(self.zeros + plan.patch_pitch, offsets)
+        self.patches = Local(simd.as_value(0))
+        self.plain = PlainPixels(self.transformed + MOST_PATCHES, MOST_PATCHES * WINDOWS, taps)
+
+        largest = Local(load(shortfalls, self.lanes))
+        for j in loop(0, plan.panels * plan.width, self.lanes):
+            largest.value = patches.larger(largest.value, load(shortfalls + j, self.lanes))
+        shortfall = simd.across_lanes(patches.larger, largest.value)
 
         first, part = task // plan.parts * plan.block, task % plan.parts
         count = minimum(plan.block, plan.patches - first)
-        rows = (count + plan.tile_rows - 1) // plan.tile_rows * plan.tile_rows
-        for i in loop(0, rows):  # the last patch fills up the last tile
-            Patch(first + minimum(i, count - 1), grid, source).list_pixels(
-                x, self.zeros, self.table
-            )
-            patches.transform_pixels(
-                self.table, (PATCH, PATCH), source.channels, ragged,
-                self.points + i * plan.patch_pitch, plan.input_pitch,
-                SIDE + 1 - taps[1], source.channels,
-            )  # fmt: skip
+        for i in loop(0, count):
+            self.take(first + i, shortfall)
+        rows = self.fill_last_tile()
         start, stop = (plan.panels * (part + i) // plan.parts for i in (0, 1))
         for panel in loop(start, stop):
-            self.multiply(panels + panel * POINTS * plan.panel_pitch, panel, rows)
-            for i in loop(0, count):
-                self.write(first + i, self.products + i * plan.width, panel * plan.width)
+            tile = select(panel == plan.panels - 1, plan.last_tile, plan.tile)
+            with when(rows > 0):
+                self.multiply(tile, panels + panel * POINTS * plan.panel_pitch, rows)
+            for i in loop(0, self.patches.value):
+                self.write(self.transformed[i], self.products + i * plan.width, panel * plan.width)
+            weights = plain + panel * taps[0] * taps[1] * plan.panel_pitch
+            self.sum_plainly(tile, weights, panel * plan.width)
         with when(epilogue != 0):
             columns = start * plan.width, minimum(stop * plan.width, target.channels)
             for i in loop(0, count):
                 self.finish(Patch(first + i, grid, target), *columns, epilogue, words)
 
-    def multiply(self, panel: Pointer, number: Value, rows: Value) -> None:
+    def take(self, number: Value, shortfall: Value) -> None:
+        """Transforms a patch, or lists its pixels for plain sums, or some of each."""
+        plan, taps, channels = self.plan, self.taps, self.source.channels
+        height, width = (SIDE + 1 - each for each in taps)
+        source = Patch(number, self.grid, self.source)
+        source.list_pixels(self.x, self.zeros, self.table)
+        large = windows.large_enough(self.table, self.x, taps, channels, self.ragged, shortfall)
+        patch, each = Patch(number, self.grid, self.target), simd.lane_numbers(WINDOWS)
+        wanted = _bits((each < height * width) & patch.has(each // width, each % width))
+        passed = _bits(large) & wanted
+        pays = (passed == wanted) | (passed.intrinsic("ctpop") * taps[0] * taps[1] > PATCH_TAPS)
+        with when(pays):
+            patches.transform_pixels(
+                self.table, (PATCH, PATCH), channels, self.ragged,
+                self.points + self.patches.value * plan.patch_pitch, plan.input_pitch,
+                width, channels,
+            )  # fmt: skip
+            self.transformed[self.patches.value] = number
+            self.patches.value += 1
+        left = select(pays, wanted ^ passed, wanted)
+        for window in loop(0, select(left == 0, 0, WINDOWS)):
+            with when(left >> window & 1 != 0):
+                self.plain.add(source, patch, window // width, window % width)
+
+    def fill_last_tile(self) -> Value:
+        """With patches of zeros. Gives the number of patches then."""
+        plan, count = self.plan, self.patches.value
+        spare = (plan.tile_rows - count % plan.tile_rows) % plan.tile_rows
+        for point in loop(0, POINTS):
+            after = self.points + point * plan.input_pitch + count * plan.patch_pitch
+            fill(after, spare * plan.patch_pitch, 0)
+        return count + spare
+
+    def multiply(self, tile: Value, panel: Pointer, rows: Value) -> None:
         plan, depth, most = self.plan, self.source.channels, cpu_tile.MOST_ROWS
-        tile = select(number == plan.panels - 1, plan.last_tile, plan.tile)
         share = plan.width * plan.tile_rows // rows + 1
         for point in loop(0, POINTS):
             own = panel + point * plan.panel_pitch
@@ -224,11 +294,9 @@ class _Task:
             points = patches.load_points(products + j, self.plan.product_pitch)
             results = transforms.from_points(matrices, points)
             self.store(patch, results, column + j, columns - j)
-            with when(~patches.is_finite(results)):
-                self.store(patch, self.by_definition(number, column + j), column + j, columns - j)
 
     def store(self, patch: Patch, results: Square, column: Value, count: Value) -> None:
-        bias = load(self.bias + column, self.lanes, select(self.has_bias, count, 0))
+        bias = self.load_bias(column, count)
         counts = [select(patch.has(0, j), count, 0) for j in range(len(results[0]))]
         for i, row in enumerate(results):
             with when(patch.has(i, 0)):
@@ -236,23 +304,21 @@ class _Task:
                     prefetch(self.y + patch.offset(i, j + len(row)) + column, 2, 1)
                     store(self.y + patch.offset(i, j) + column, result + bias, counts[j])
 
-    def by_definition(self, number: Value, column: Value) -> Square:
-        layout, (height, width) = self.layout, (SIDE + 1 - each for each in self.taps)
-        Patch(number, self.grid, self.source).list_pixels(self.x, self.zeros, self.table)
-        zero = simd.constant(0, self.x.dtype, self.lanes)
-        sums = [[Local(zero) for _ in range(width)] for _ in range(height)]
-        for down in loop(0, self.taps[0]):
-            for across in loop(0, self.taps[1]):
-                tap = self.w + layout.start + down * layout.down + across * layout.across
-                for k in loop(0, self.source.channels):
-                    weights = gather(
-                        tap + k * layout.input + column * layout.output, layout.output,
-                        self.lanes, self.target.channels - column,
-                    )  # fmt: skip
-                    for i, j in itertools.product(range(height), range(width)):
-                        given = patches.pixel(self.table, down + i, across + j, self.x)[k]
-                        sums[i][j].value = simd.fma(given, weights, sums[i][j].value)
-        return [[each.value for each in row] for row in sums]
+    def sum_plainly(self, tile: Value, weights: Pointer, column: Value) -> None:
+        plan, out = self.plan, self.y + column
+        columns = minimum(plan.width, self.target.channels - column)
+        for pixel in self.plain.pixels():
+            for j in loop(0, columns, self.lanes):
+                store(out + pixel + j, self.load_bias(column + j, columns - j), columns - j)
+        for tap, in_x, in_y in self.plain.tiles(plan.tile_rows):
+            own = weights + tap * plan.panel_pitch
+            call_address(
+                tile, self.x, in_x, self.offsets + 2 * cpu_tile.MOST_ROWS, self.source.channels,
+                own, plan.width, out, in_y, columns, out, in_y, own, 0,
+            )  # fmt: skip
+
+    def load_bias(self, column: Value, count: Value) -> Any:
+        return load(self.bias + column, self.lanes, select(self.has_bias, count, 0))
 
     def finish(self, patch: Patch, first: Value, end: Value, epilogue: Value, words: Any) -> None:
         """Runs the epilogue on these columns: once for each row, if they are all there are."""
