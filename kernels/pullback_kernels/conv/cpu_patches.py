@@ -4,6 +4,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from llvmlite import ir
+
 from pullback_kernels.conv.cpu_transforms import SIDE, Matrix, Square, to_points
 from pullback_kernels.runtime.cpu import host, simd
 from pullback_kernels.runtime.cpu.pointers import (
@@ -137,6 +139,17 @@ def is_finite(square: Square) -> Value:
 def larger(a: Value, b: Value) -> Value:
     """One instruction, since it may drop a NaN."""
     return select(a > b, a, b)
+
+
+def smaller(a: Value, b: Value) -> Value:
+    return select(a < b, a, b)
+
+
+def bits(truths: Value) -> Value:
+    """An integer with a bit for each lane."""
+    emit = simd.builder()
+    packed = emit.bitcast(truths.ir, ir.IntType(truths.lanes))
+    return Value(emit.zext(packed, simd.I64), simd.INT64)
 
 
 def odd_lines(size: int, line: int) -> int:

@@ -28,7 +28,7 @@ WINDOWS = 16
 LEVEL = 1 / 16
 # Roundings of mixed signs go by the patch's root sum of squares, and by the root of their number.
 # The bound on a·b / t must be this share of that.
-ROOT_SHARE = 1 / 8
+ROOT_SHARE = 1 / 16
 # Where terms share a sign, they go by the patch's sum, of which Σa must be this share.
 SUM_SHARE = 1 / 12
 # More than a window's squares can lose by underflow.

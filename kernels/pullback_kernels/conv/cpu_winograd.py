@@ -185,12 +185,6 @@ def _kernel(taps: Pair, ragged: bool) -> EmittedKernel:
     return EmittedKernel(functools.partial(_Task, taps, ragged), (taps, ragged), "winograd")
 
 
-def _bits(lanes: Value) -> Value:
-    """A bit for each of the windows' lanes."""
-    word = np.dtype(f"u{WINDOWS // 8}")
-    return Value(simd.builder().bitcast(lanes.ir, simd.llvm_type(word)), word).astype(simd.INT64)
-
-
 class _Task:
     """Emits the kernel. Its scratch holds a table of pixels, the points, the products, zeros, and
     lists: of the patches that are transformed, and of the pixels that are plain sums."""
@@ -245,8 +239,8 @@ class _Task:
         source.list_pixels(self.x, self.zeros, self.table)
         large = windows.large_enough(self.table, self.x, taps, channels, self.ragged, shortfall)
         patch, each = Patch(number, self.grid, self.target), simd.lane_numbers(WINDOWS)
-        wanted = _bits((each < height * width) & patch.has(each // width, each % width))
-        passed = _bits(large) & wanted
+        wanted = patches.bits((each < height * width) & patch.has(each // width, each % width))
+        passed = patches.bits(large) & wanted
         pays = (passed == wanted) | (passed.intrinsic("ctpop") * taps[0] * taps[1] > PATCH_TAPS)
         with when(pays):
             patches.transform_pixels(

@@ -1,0 +1,170 @@
+"""Which taps of a filter's gradient have enough terms of their own for Winograd's rounding.
+
+That rounding goes by all of an input's and an output's values, whichever tap they meet in. Any few of
+a tap's own terms give a lower bound on the sum of their magnitudes, and those with the largest slopes
+give it soonest. So each output keeps its largest slopes, and goes through them until every tap has
+enough. An input with a tap that never does is in doubt, and is left to a plain sum.
+"""
+
+import functools
+import itertools
+import math
+from typing import Any
+
+from pullback_kernels.conv import cpu_patches as patches
+from pullback_kernels.conv.cpu_patches import POINTS, Patch
+from pullback_kernels.conv.cpu_transforms import SIDE, Square
+from pullback_kernels.matmul.cpu_packing import fill
+from pullback_kernels.runtime.cpu import host, simd
+from pullback_kernels.runtime.cpu.pointers import (
+    Pointer,
+    address_of,
+    gather,
+    load,
+    pointer_at,
+    recast,
+    store,
+)
+from pullback_kernels.runtime.cpu.simd import Local, Value, fma, loop, select, when
+from pullback_kernels.window import Pair
+
+# Roundings of mixed signs go by the largest root mean square of a patch of the input, times the root
+# sum of squares of the slopes. A tap's own terms must sum to this share of that.
+ROOT_SHARE = 1 / 8
+# Where terms share a sign, they go by the largest of the pair's taps, so add this share of it.
+TAP_SHARE = 1 / 32
+# More than a channel's squares can lose by underflow.
+LOST_SQUARES = 1e-33
+# An output keeps this many slopes, each the largest of a few patches, and tries a few at a time.
+KEPT, AT_ONCE = 256, 4
+# A prime, or one group would have the same place of every image.
+GROUPS = 251
+# The low bits of a kept slope give way to its place: the patch, then 2 bits down and 2 across.
+PLACES = 1 << 14
+MOST_PATCHES = PLACES >> 4
+
+
+class Guard:
+    """For a block of inputs and a panel of outputs, over the patches from the `first` on."""
+
+    @staticmethod
+    def words(block: Any, width: Any) -> Any:
+        return KEPT * (POINTS + 1) + (block * width + 3 * block + (2 + KEPT) * width) // 2
+
+    def __init__(
+        self, scratch: Pointer, like: Pointer, taps: Pair, block: Value, width: Value, first: Value
+    ) -> None:
+        self.taps, self.width, self.first = taps, width, first
+        self.lanes = host.lanes(like.dtype.itemsize)
+        # For each slope tried so far: the address of each tap's pixel.
+        self.pixels = scratch
+        # What each pair's taps must sum to.
+        self.needs = recast(scratch + KEPT * (POINTS + 1), like)
+        # For each channel: its squares, and all its bits together, which show what is wholly zero.
+        self.x_squares = self.needs + block * width
+        self.x_bits = self.x_squares + block
+        self.dy_squares = self.x_bits + block
+        self.dy_bits = self.dy_squares + width
+        self.doubts = self.dy_bits + width
+        self.kept = self.doubts + block
+        fill(self.x_squares, 3 * block + (2 + KEPT) * width, 0)
+
+    def see_inputs(self, channel: Value, pixels: Square) -> None:
+        squares = self.x_squares + channel
+        store(squares, patches.larger(load(squares, self.lanes), _squares(pixels)))
+        self._note_bits(pixels, self.x_bits + channel)
+
+    def see_slopes(self, patch: Value, channel: Value, pixels: Square) -> None:
+        squares = self.dy_squares + channel
+        store(squares, load(squares, self.lanes) + _squares(pixels))
+        self._note_bits(pixels, self.dy_bits + channel)
+        marked = [
+            slope.view("i4") & (1 << 31) - PLACES | i << 2 | j
+            for i, row in enumerate(pixels)
+            for j, slope in enumerate(row)
+        ]
+        largest = functools.reduce(patches.larger, marked) | (patch - self.first) << 4
+        kept = self.kept + (patch - self.first) % GROUPS * self.width + channel
+        store(kept, patches.larger(load(kept, self.lanes).view("i4"), largest).view("f4"))
+
+    def _note_bits(self, pixels: Square, bits: Pointer) -> None:
+        every = (x.view("i4") for x in itertools.chain([load(bits, self.lanes)], *pixels))
+        store(bits, functools.reduce(Value.__or__, every).view("f4"))
+
+    def take_roots(self, rows: Value, columns: Value) -> None:
+        """Once every patch is seen. The squares become each channel's factor of the need."""
+        for squares, bits, count, share in (
+            (self.x_squares, self.x_bits, rows, 1 / SIDE),
+            (self.dy_squares, self.dy_bits, columns, ROOT_SHARE),
+        ):
+            for i in loop(0, count, self.lanes):
+                root = (load(squares + i, self.lanes) + LOST_SQUARES).intrinsic("sqrt") * share
+                blank = load(bits + i, self.lanes).view("i4") << 1 == 0
+                store(squares + i, select(blank, 0, root))
+
+    def see_results(self, row: Value, column: Value, results: Square) -> None:
+        """A result bounds its own terms from below too, so some pairs need no more."""
+        sizes = [abs(result) for result in itertools.chain(*results)]
+        roots = load(self.dy_squares + column, self.lanes) * self.x_squares[row]
+        need = fma(functools.reduce(patches.larger, sizes), TAP_SHARE, roots)
+        met = functools.reduce(patches.smaller, sizes) >= need
+        store(self.needs + row * self.width + column, select(met, 0, need))
+        with when(~patches.is_finite([sizes, [need]])):
+            self.doubts[row] = 1
+
+    def try_terms(
+        self, x: Pointer, zeros: Pointer, grid: Any, source: Any, rows: Value, columns: Value
+    ) -> None:
+        self._rank(columns)
+        taps, zero = math.prod(self.taps), simd.constant(0, x.dtype, self.lanes)
+        for column in loop(0, columns):
+            listed = Local(simd.as_value(0))
+            for row in loop(0, rows, self.lanes):
+                doubts = load(self.doubts + row, self.lanes)
+                needs = self.needs + row * self.width + column
+                need = select(doubts == 0, gather(needs, self.width, self.lanes, rows - row), 0)
+                sums, short = [Local(zero) for _ in range(taps)], Local(need > 0)
+                tried = Local(simd.as_value(0))
+                with simd.repeat(lambda: (patches.bits(short.value) != 0) & (tried.value < KEPT)):
+                    for k in loop(listed.value, tried.value + AT_ONCE):
+                        self._list_pixels(k, column, x, zeros, grid, source)
+                        listed.value = k + 1
+                    for k in loop(tried.value, tried.value + AT_ONCE):
+                        slope = (self._kept(k, column) & -PLACES).view("f4")
+                        for tap, total in enumerate(sums):
+                            pixel = pointer_at(self.pixels[k * taps + tap], x)
+                            size = abs(load(pixel + row, self.lanes, rows - row))
+                            total.value = fma(size, slope, total.value)
+                    least = functools.reduce(patches.smaller, [total.value for total in sums])
+                    short.value = least < need
+                    tried.value += AT_ONCE
+                store(self.doubts + row, select(short.value, 1, doubts))
+
+    def _kept(self, k: Value, column: Value) -> Any:
+        return self.kept[k * self.width + column].view("i4")
+
+    def _rank(self, columns: Value) -> None:
+        """A tournament, which leaves the winners first, and then the losers of each earlier round."""
+        half = Local(simd.as_value(KEPT // 2))
+        with simd.repeat(lambda: half.value >= AT_ONCE):
+            for k in loop(0, half.value):
+                for j in loop(0, columns, self.lanes):
+                    pair = [self.kept + i * self.width + j for i in (k, k + half.value)]
+                    a, b = (load(each, self.lanes).view("i4") for each in pair)
+                    store(pair[0], patches.larger(a, b).view("f4"))
+                    store(pair[1], patches.smaller(a, b).view("f4"))
+            half.value >>= 1
+
+    def _list_pixels(
+        self, k: Value, column: Value, x: Pointer, zeros: Pointer, grid: Any, source: Any
+    ) -> None:
+        place, taps = (self._kept(k, column) & PLACES - 1).astype("i8"), math.prod(self.taps)
+        patch, tap = Patch(self.first + (place >> 4), grid, source), simd.lane_numbers(taps)
+        down, across = (place >> 2 & 3) + tap // self.taps[1], (place & 3) + tap % self.taps[1]
+        inside = patch.offset(down, across) * x.dtype.itemsize + address_of(x)
+        store(self.pixels + k * taps, select(patch.has(down, across), inside, address_of(zeros)))
+
+
+def _squares(pixels: Square) -> Value:
+    rows = [functools.reduce(lambda sum, x: fma(x, x, sum), rest, a * a) for a, *rest in pixels]
+    return functools.reduce(Value.__add__, rows)
