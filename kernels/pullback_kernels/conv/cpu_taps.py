@@ -2,8 +2,8 @@
 
 That rounding goes by all of an input's and an output's values, whichever tap they meet in. Any few of
 a tap's own terms give a lower bound on the sum of their magnitudes, and those with the largest slopes
-give it soonest. So each output keeps its largest slopes, and goes through them until every tap has
-enough. An input with a tap that never does is in doubt, and is left to a plain sum.
+give it soonest. So each output keeps its largest slope in each patch, and goes through them until
+every tap has enough. An input with a tap that never does is in doubt, and is left to a plain sum.
 """
 
 import functools
@@ -28,38 +28,40 @@ from pullback_kernels.runtime.cpu.pointers import (
 from pullback_kernels.runtime.cpu.simd import Local, Value, fma, loop, select, when
 from pullback_kernels.window import Pair
 
-# Roundings of mixed signs go by the largest root mean square of a patch of the input, times the root
-# sum of squares of the slopes. A tap's own terms must sum to this share of that.
-ROOT_SHARE = 1 / 8
+# Roundings of mixed signs go by the largest root mean square of a patch of the input, the root sum
+# of squares of the slopes, and the root of their own number: one for each patch, and the transforms'
+# worth. A tap's own terms must sum to this share of that product.
+ROOT_SHARE, TRANSFORM_ROUNDINGS = 1 / 256, 128
 # Where terms share a sign, they go by the largest of the pair's taps, so add this share of it.
 TAP_SHARE = 1 / 32
 # More than a channel's squares can lose by underflow.
 LOST_SQUARES = 1e-33
-# An output keeps this many slopes, each the largest of a few patches, and tries a few at a time.
-KEPT, AT_ONCE = 256, 4
-# A prime, or one group would have the same place of every image.
-GROUPS = 251
+# Slopes are tried this many at a time.
+AT_ONCE = 4
 # The low bits of a kept slope give way to its place: the patch, then 2 bits down and 2 across.
 PLACES = 1 << 14
 MOST_PATCHES = PLACES >> 4
+KEPT = MOST_PATCHES + AT_ONCE
+ADDRESSES = KEPT * POINTS
 
 
 class Guard:
-    """For a block of inputs and a panel of outputs, over the patches from the `first` on."""
+    """For a block of inputs and a panel of outputs, over `count` patches from the `first` on."""
 
     @staticmethod
     def words(block: Any, width: Any) -> Any:
-        return KEPT * (POINTS + 1) + (block * width + 3 * block + (2 + KEPT) * width) // 2
+        return ADDRESSES + (block * width + 3 * block + (2 + KEPT) * width) // 2
 
     def __init__(
-        self, scratch: Pointer, like: Pointer, taps: Pair, block: Value, width: Value, first: Value
-    ) -> None:
-        self.taps, self.width, self.first = taps, width, first
+        self, scratch: Pointer, like: Pointer, taps: Pair, block: Value, width: Value, first: Value,
+        count: Value,
+    ) -> None:  # fmt: skip
+        self.taps, self.width, self.first, self.count = taps, width, first, count
         self.lanes = host.lanes(like.dtype.itemsize)
         # For each slope tried so far: the address of each tap's pixel.
         self.pixels = scratch
         # What each pair's taps must sum to.
-        self.needs = recast(scratch + KEPT * (POINTS + 1), like)
+        self.needs = recast(scratch + ADDRESSES, like)
         # For each channel: its squares, and all its bits together, which show what is wholly zero.
         self.x_squares = self.needs + block * width
         self.x_bits = self.x_squares + block
@@ -67,7 +69,8 @@ class Guard:
         self.dy_bits = self.dy_squares + width
         self.doubts = self.dy_bits + width
         self.kept = self.doubts + block
-        fill(self.x_squares, 3 * block + (2 + KEPT) * width, 0)
+        fill(self.x_squares, 3 * block + 2 * width, 0)
+        fill(self.kept + count * width, AT_ONCE * width, 0)
 
     def see_inputs(self, channel: Value, pixels: Square) -> None:
         squares = self.x_squares + channel
@@ -84,8 +87,7 @@ class Guard:
             for j, slope in enumerate(row)
         ]
         largest = functools.reduce(patches.larger, marked) | (patch - self.first) << 4
-        kept = self.kept + (patch - self.first) % GROUPS * self.width + channel
-        store(kept, patches.larger(load(kept, self.lanes).view("i4"), largest).view("f4"))
+        store(self.kept + (patch - self.first) * self.width + channel, largest.view("f4"))
 
     def _note_bits(self, pixels: Square, bits: Pointer) -> None:
         every = (x.view("i4") for x in itertools.chain([load(bits, self.lanes)], *pixels))
@@ -93,9 +95,10 @@ class Guard:
 
     def take_roots(self, rows: Value, columns: Value) -> None:
         """Once every patch is seen. The squares become each channel's factor of the need."""
+        roundings = (self.count + TRANSFORM_ROUNDINGS).astype(self.needs.dtype)
         for squares, bits, count, share in (
             (self.x_squares, self.x_bits, rows, 1 / SIDE),
-            (self.dy_squares, self.dy_bits, columns, ROOT_SHARE),
+            (self.dy_squares, self.dy_bits, columns, roundings.intrinsic("sqrt") * ROOT_SHARE),
         ):
             for i in loop(0, count, self.lanes):
                 root = (load(squares + i, self.lanes) + LOST_SQUARES).intrinsic("sqrt") * share
@@ -113,19 +116,24 @@ class Guard:
             self.doubts[row] = 1
 
     def try_terms(
-        self, x: Pointer, zeros: Pointer, grid: Any, source: Any, rows: Value, columns: Value
-    ) -> None:
+        self, x: Pointer, zeros: Pointer, grid: Any, source: Any, rows: Value, columns: Value,
+        ragged: bool,
+    ) -> None:  # fmt: skip
         self._rank(columns)
         taps, zero = math.prod(self.taps), simd.constant(0, x.dtype, self.lanes)
         for column in loop(0, columns):
             listed = Local(simd.as_value(0))
-            for row in loop(0, rows, self.lanes):
+            for row, left in patches.vectors(rows, x, ragged):
                 doubts = load(self.doubts + row, self.lanes)
                 needs = self.needs + row * self.width + column
                 need = select(doubts == 0, gather(needs, self.width, self.lanes, rows - row), 0)
                 sums, short = [Local(zero) for _ in range(taps)], Local(need > 0)
                 tried = Local(simd.as_value(0))
-                with simd.repeat(lambda: (patches.bits(short.value) != 0) & (tried.value < KEPT)):
+
+                def goes_on(short: Local = short, tried: Local = tried) -> Value:
+                    return (patches.bits(short.value) != 0) & (tried.value < self.count)
+
+                with simd.repeat(goes_on):
                     for k in loop(listed.value, tried.value + AT_ONCE):
                         self._list_pixels(k, column, x, zeros, grid, source)
                         listed.value = k + 1
@@ -133,7 +141,7 @@ class Guard:
                         slope = (self._kept(k, column) & -PLACES).view("f4")
                         for tap, total in enumerate(sums):
                             pixel = pointer_at(self.pixels[k * taps + tap], x)
-                            size = abs(load(pixel + row, self.lanes, rows - row))
+                            size = abs(load(pixel + row, self.lanes, left))
                             total.value = fma(size, slope, total.value)
                     least = functools.reduce(patches.smaller, [total.value for total in sums])
                     short.value = least < need
@@ -145,15 +153,16 @@ class Guard:
 
     def _rank(self, columns: Value) -> None:
         """A tournament, which leaves the winners first, and then the losers of each earlier round."""
-        half = Local(simd.as_value(KEPT // 2))
-        with simd.repeat(lambda: half.value >= AT_ONCE):
-            for k in loop(0, half.value):
+        left = Local(self.count)
+        with simd.repeat(lambda: left.value > AT_ONCE):
+            half = (left.value + 1) // 2
+            for k in loop(half, left.value):
                 for j in loop(0, columns, self.lanes):
-                    pair = [self.kept + i * self.width + j for i in (k, k + half.value)]
+                    pair = [self.kept + i * self.width + j for i in (k - half, k)]
                     a, b = (load(each, self.lanes).view("i4") for each in pair)
                     store(pair[0], patches.larger(a, b).view("f4"))
                     store(pair[1], patches.smaller(a, b).view("f4"))
-            half.value >>= 1
+            left.value = half
 
     def _list_pixels(
         self, k: Value, column: Value, x: Pointer, zeros: Pointer, grid: Any, source: Any

@@ -139,7 +139,7 @@ class _Task:
         self.first, self.end = (plan.patches * (partial + i) // plan.partials for i in (0, 1))
 
         spare = recast(self.zeros + plan.block + plan.width, offsets)
-        self.guard = Guard(spare, x, taps, plan.block, plan.width, self.first)
+        self.guard = Guard(spare, x, taps, plan.block, plan.width, self.first, self.end - self.first)
 
         rounds = (self.end - self.first + plan.depth - 1) // plan.depth
         depth = (self.end - self.first + rounds - 1) // rounds
@@ -153,7 +153,7 @@ class _Task:
         self.dw = dw + partial * taps[0] * taps[1] * self.tap_step + row * target.channels + column
         self.guard.take_roots(self.rows, self.columns)
         self.write()
-        self.guard.try_terms(self.x, self.zeros, grid, source, self.rows, self.columns)
+        self.guard.try_terms(self.x, self.zeros, grid, source, self.rows, self.columns, ragged)
         plain = PlainTaps(spare + Guard.words(plan.block, plan.width), x, taps, plan, tile)
         for i in loop(0, self.rows):
             with when(self.guard.doubts[i] != 0):
