@@ -106,16 +106,19 @@ def transform_pixels(
     `see` is given each vector of channels: where it starts, and its pixels.
     """
     lanes, (height, width) = host.lanes(target.dtype.itemsize), (m.shape[1] for m in matrices)
-    for first, count in vectors(channels, target, ragged):
-        for i, j in itertools.product(range(height), range(width - step, width)):
-            prefetch(pixel(table, i, j, target) + first + pixel_pitch * step, 2)
-        square = [
+
+    def read(first: Value, count: Value | None) -> Square:
+        return [
             [load(pixel(table, i, j, target) + first, lanes, count) for j in range(width)]
             for i in range(height)
         ]
-        if see:
-            see(first, square)
-        store_points(to_points(matrices, square), target + first, pitch)
+
+    for first, count in vectors(channels, target, ragged):
+        for i, j in itertools.product(range(height), range(width - step, width)):
+            prefetch(pixel(table, i, j, target) + first + pixel_pitch * step, 2)
+        store_points(to_points(matrices, read(first, count)), target + first, pitch)
+        if see:  # reading again costs less than keeping them through the transform
+            see(first, read(first, count))
 
 
 def store_points(square: Square, target: Pointer, pitch: Value) -> None:

@@ -32,12 +32,14 @@ from pullback_kernels.window import Pair
 # of squares of the slopes, and the root of their own number: one for each patch, and the transforms'
 # worth. A tap's own terms must sum to this share of that product.
 ROOT_SHARE, TRANSFORM_ROUNDINGS = 1 / 256, 128
+# A few roundings do not average out, so the slopes' factor is at least this share of the largest.
+SLOPE_SHARE = 1 / 6
 # Where terms share a sign, they go by the largest of the pair's taps, so add this share of it.
 TAP_SHARE = 1 / 32
 # More than a channel's squares can lose by underflow.
 LOST_SQUARES = 1e-33
 # Slopes are tried this many at a time.
-AT_ONCE = 4
+AT_ONCE = 8
 # The low bits of a kept slope give way to its place: the patch, then 2 bits down and 2 across.
 PLACES = 1 << 14
 MOST_PATCHES = PLACES >> 4
@@ -95,15 +97,20 @@ class Guard:
 
     def take_roots(self, rows: Value, columns: Value) -> None:
         """Once every patch is seen. The squares become each channel's factor of the need."""
+        self._rank(columns)
+
+        def root(squares: Pointer, bits: Pointer) -> Any:
+            blank = load(bits, self.lanes).view("i4") << 1 == 0
+            return select(blank, 0, (load(squares, self.lanes) + LOST_SQUARES).intrinsic("sqrt"))
+
+        for i in loop(0, rows, self.lanes):
+            store(self.x_squares + i, root(self.x_squares + i, self.x_bits + i) / SIDE)
         roundings = (self.count + TRANSFORM_ROUNDINGS).astype(self.needs.dtype)
-        for squares, bits, count, share in (
-            (self.x_squares, self.x_bits, rows, 1 / SIDE),
-            (self.dy_squares, self.dy_bits, columns, roundings.intrinsic("sqrt") * ROOT_SHARE),
-        ):
-            for i in loop(0, count, self.lanes):
-                root = (load(squares + i, self.lanes) + LOST_SQUARES).intrinsic("sqrt") * share
-                blank = load(bits + i, self.lanes).view("i4") << 1 == 0
-                store(squares + i, select(blank, 0, root))
+        share = roundings.intrinsic("sqrt") * ROOT_SHARE
+        for j in loop(0, columns, self.lanes):
+            largest = (load(self.kept + j, self.lanes).view("i4") & -PLACES).view("f4")
+            factor = root(self.dy_squares + j, self.dy_bits + j) * share
+            store(self.dy_squares + j, simd.maximum(factor, largest * SLOPE_SHARE))
 
     def see_results(self, row: Value, column: Value, results: Square) -> None:
         """A result bounds its own terms from below too, so some pairs need no more."""
@@ -119,7 +126,6 @@ class Guard:
         self, x: Pointer, zeros: Pointer, grid: Any, source: Any, rows: Value, columns: Value,
         ragged: bool,
     ) -> None:  # fmt: skip
-        self._rank(columns)
         taps, zero = math.prod(self.taps), simd.constant(0, x.dtype, self.lanes)
         for column in loop(0, columns):
             listed = Local(simd.as_value(0))
@@ -152,9 +158,9 @@ class Guard:
         return self.kept[k * self.width + column].view("i4")
 
     def _rank(self, columns: Value) -> None:
-        """A tournament, which leaves the winners first, and then the losers of each earlier round."""
+        """A tournament, which leaves the winner first, and then the losers of each earlier round."""
         left = Local(self.count)
-        with simd.repeat(lambda: left.value > AT_ONCE):
+        with simd.repeat(lambda: left.value > 1):
             half = (left.value + 1) // 2
             for k in loop(half, left.value):
                 for j in loop(0, columns, self.lanes):

@@ -30,7 +30,7 @@ LEVEL = 1 / 16
 # The bound on a·b / t must be this share of that.
 ROOT_SHARE = 1 / 16
 # Where terms share a sign, they go by the patch's sum, of which Σa must be this share.
-SUM_SHARE = 1 / 12
+SUM_SHARE = 1 / 10
 # More than a window's squares can lose by underflow.
 LOST_SQUARES = 1e-33
 # With weights in this range, nothing that passes overflows, or loses digits by underflow.
