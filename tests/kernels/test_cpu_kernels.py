@@ -1,7 +1,6 @@
 """The tuned CPU kernels against float64, at random sizes that span tiles and tasks."""
 
 import itertools
-import math
 import os
 import re
 import subprocess
@@ -15,7 +14,6 @@ import pullback as pb
 from pullback import nn
 from pullback.testing.compare import assert_close
 from pullback_kernels.conv import cpu as conv
-from pullback_kernels.conv import cpu_winograd, cpu_winograd_filter
 from pullback_kernels.matmul import cpu_tile, cpu_vector
 from pullback_kernels.runtime.cpu import host, native
 from pullback_kernels.window import Window
@@ -38,12 +36,6 @@ def agree(f, arrays, dtype):
     assert_close("tuned against the reference", *both_ways(f, arrays, dtype))
 
 
-def assert_within_winograd_error(found, expected):
-    """The bound that docs/nn.md states, relative to the largest result."""
-    for got, wanted in zip(found, expected, strict=True):
-        np.testing.assert_allclose(got, wanted, rtol=0, atol=1e-5 * np.abs(wanted).max())
-
-
 @DTYPES
 @pytest.mark.parametrize("seed", range(12))
 def test_conv2d(dtype, seed):
@@ -55,55 +47,6 @@ def test_conv2d(dtype, seed):
     shapes = image, (*size, inputs, groups * outputs), groups * outputs
     arrays = [rng.normal(size=shape) for shape in shapes]
     agree(lambda *args: nn.conv2d(*args, stride, padding, dilation, groups), arrays, dtype)
-
-
-@pytest.fixture
-def winograd_calls(monkeypatch):
-    calls = []
-    for module, name in (cpu_winograd, "convolve"), (cpu_winograd_filter, "filter_gradient"):
-        run = getattr(module, name)
-        monkeypatch.setattr(module, name, lambda *args, run=run: calls.append(run) or run(*args))
-    return calls
-
-
-@pytest.mark.parametrize(
-    ("x", "w", "padding"),
-    [
-        ((9, 15, 19, 37), (3, 3, 37, 75), 1),
-        ((3, 23, 30, 80), (3, 3, 80, 144), ((0, 4), (3, 1))),
-        ((5, 17, 14, 70), (5, 5, 70, 67), 2),
-        pytest.param((4, 21, 20, 48), (3, 4, 48, 48), 0, marks=pytest.mark.sampled(99)),
-        pytest.param((2, 16, 16, 1024), (3, 3, 1024, 64), 1, marks=pytest.mark.sampled(99)),
-        pytest.param((70, 32, 32, 32), (3, 3, 32, 32), 1, marks=pytest.mark.sampled(99)),
-    ],
-)
-def test_winograd_conv2d_in_float32(winograd_calls, x, w, padding):
-    rng = np.random.default_rng(0)
-    arrays = [rng.normal(size=shape) for shape in (x, w, w[3])]
-    results = both_ways(lambda *args: nn.conv2d(*args, padding=padding), arrays, "float32")
-    assert_within_winograd_error(*results)
-    assert len(winograd_calls) == 3
-
-
-@pytest.mark.parametrize("special", [np.inf, np.nan])
-def test_winograd_keeps_what_is_not_finite_in_its_place(winograd_calls, special):
-    rng = np.random.default_rng(0)
-    batch = 6 + math.isnan(special)  # a shape that has been recorded would not reach the spy
-    shapes = (batch, 15, 16, 40), (3, 3, 40, 70), (batch, 15, 16, 70)
-    x, w, dy = (rng.normal(size=shape, scale=0.1).astype("f") for shape in shapes)
-    x[1, 5, 6, 7], dy[4, 8, 3, 69] = special, -special
-    results = []
-    for which, dtype in ("tuned", "float32"), ("reference", "float64"):
-        with pb.kernels(which):
-            y, pull = pb.vjp(
-                lambda *xs: nn.conv2d(*xs, padding=1), x.astype(dtype), w.astype(dtype)
-            )
-            results.append([each.numpy() for each in (y, *pull(dy))])
-    assert len(winograd_calls) == 3
-    for got, wanted in zip(*results, strict=True):
-        finite = np.isfinite(wanted)
-        np.testing.assert_array_equal(got[~finite], wanted[~finite])
-        assert_within_winograd_error([got[finite]], [wanted[finite]])
 
 
 @pytest.mark.sampled(12)
@@ -121,7 +64,7 @@ def test_large_convolutions_against_their_own_adjoints(seed):
     y = y.numpy()
     with pb.kernels("reference"):
         last = nn.conv2d(x[-1:].astype("d"), w.astype("d"), None, stride, size // 2).numpy()
-    assert_within_winograd_error([y[-1:]], [last])
+    np.testing.assert_allclose(y[-1:], last, rtol=0, atol=1e-5 * np.abs(last).max())
     # With y as its own gradient, <y, y> = <x, dx> = <w, dw>, and every term counts.
     for given, gradient in zip((x, w), pull(y), strict=True):
         total = (given * gradient.numpy()).sum(dtype="d")

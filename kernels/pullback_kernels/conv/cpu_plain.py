@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from pullback_kernels.conv.cpu_patches import POINTS, Patch, vectors
-from pullback_kernels.matmul.cpu_tile import MOST_ROWS
 from pullback_kernels.matmul.cpu_packing import fill
+from pullback_kernels.matmul.cpu_tile import MOST_ROWS
 from pullback_kernels.runtime.cpu import host, simd
 from pullback_kernels.runtime.cpu.pointers import Pointer, load, recast, store
 from pullback_kernels.runtime.cpu.pool import call_address

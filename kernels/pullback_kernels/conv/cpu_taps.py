@@ -1,9 +1,10 @@
 """Which taps of a filter's gradient have enough terms of their own for Winograd's rounding.
 
-That rounding goes by all of an input's and an output's values, whichever tap they meet in. Any few of
-a tap's own terms give a lower bound on the sum of their magnitudes, and those with the largest slopes
-give it soonest. So each output keeps its largest slope in each patch, and goes through them until
-every tap has enough. An input with a tap that never does is in doubt, and is left to a plain sum.
+That rounding goes by all of an input's and an output's values, whichever tap they meet in. Any few
+of a tap's own terms give a lower bound on the sum of their magnitudes, and those with the largest
+slopes give it soonest. So each output keeps its largest slope in each patch, and goes through them
+until every tap has enough. An input with a tap that never does is in doubt, and is left to a plain
+sum.
 """
 
 import functools
@@ -29,8 +30,8 @@ from pullback_kernels.runtime.cpu.simd import Local, Value, fma, loop, select, w
 from pullback_kernels.window import Pair
 
 # Roundings of mixed signs go by the largest root mean square of a patch of the input, the root sum
-# of squares of the slopes, and the root of their own number: one for each patch, and the transforms'
-# worth. A tap's own terms must sum to this share of that product.
+# of squares of the slopes, and the root of their own number: one for each patch, and some for the
+# transforms. A tap's own terms must sum to this share of that product.
 ROOT_SHARE, TRANSFORM_ROUNDINGS = 1 / 256, 128
 # A few roundings do not average out, so the slopes' factor is at least this share of the largest.
 SLOPE_SHARE = 1 / 6
@@ -39,7 +40,7 @@ TAP_SHARE = 1 / 32
 # More than a channel's squares can lose by underflow.
 LOST_SQUARES = 1e-33
 # Slopes are tried this many at a time.
-AT_ONCE = 8
+AT_ONCE = 4
 # The low bits of a kept slope give way to its place: the patch, then 2 bits down and 2 across.
 PLACES = 1 << 14
 MOST_PATCHES = PLACES >> 4
@@ -52,7 +53,7 @@ class Guard:
 
     @staticmethod
     def words(block: Any, width: Any) -> Any:
-        return ADDRESSES + (block * width + 3 * block + (2 + KEPT) * width) // 2
+        return ADDRESSES + (2 * block * width + 3 * block + (2 + KEPT) * width) // 2
 
     def __init__(
         self, scratch: Pointer, like: Pointer, taps: Pair, block: Value, width: Value, first: Value,
@@ -62,10 +63,11 @@ class Guard:
         self.lanes = host.lanes(like.dtype.itemsize)
         # For each slope tried so far: the address of each tap's pixel.
         self.pixels = scratch
-        # What each pair's taps must sum to.
+        # What each pair's taps must sum to, and a bit for each tap whose result is less than that.
         self.needs = recast(scratch + ADDRESSES, like)
+        self.unproved = self.needs + block * width
         # For each channel: its squares, and all its bits together, which show what is wholly zero.
-        self.x_squares = self.needs + block * width
+        self.x_squares = self.unproved + block * width
         self.x_bits = self.x_squares + block
         self.dy_squares = self.x_bits + block
         self.dy_bits = self.dy_squares + width
@@ -95,7 +97,7 @@ class Guard:
         every = (x.view("i4") for x in itertools.chain([load(bits, self.lanes)], *pixels))
         store(bits, functools.reduce(Value.__or__, every).view("f4"))
 
-    def take_roots(self, rows: Value, columns: Value) -> None:
+    def sum_up(self, rows: Value, columns: Value) -> None:
         """Once every patch is seen. The squares become each channel's factor of the need."""
         self._rank(columns)
 
@@ -113,12 +115,15 @@ class Guard:
             store(self.dy_squares + j, simd.maximum(factor, largest * SLOPE_SHARE))
 
     def see_results(self, row: Value, column: Value, results: Square) -> None:
-        """A result bounds its own terms from below too, so some pairs need no more."""
+        """A result bounds its own terms from below too, so most taps need no more."""
         sizes = [abs(result) for result in itertools.chain(*results)]
         roots = load(self.dy_squares + column, self.lanes) * self.x_squares[row]
         need = fma(functools.reduce(patches.larger, sizes), TAP_SHARE, roots)
-        met = functools.reduce(patches.smaller, sizes) >= need
-        store(self.needs + row * self.width + column, select(met, 0, need))
+        none = simd.constant(0, "i4", self.lanes)
+        unproved = [select(size < need, 1 << tap, none) for tap, size in enumerate(sizes)]
+        pair = row * self.width + column
+        store(self.needs + pair, need)
+        store(self.unproved + pair, functools.reduce(Value.__or__, unproved).view("f4"))
         with when(~patches.is_finite([sizes, [need]])):
             self.doubts[row] = 1
 
@@ -126,14 +131,18 @@ class Guard:
         self, x: Pointer, zeros: Pointer, grid: Any, source: Any, rows: Value, columns: Value,
         ragged: bool,
     ) -> None:  # fmt: skip
-        taps, zero = math.prod(self.taps), simd.constant(0, x.dtype, self.lanes)
+        taps = math.prod(self.taps)
         for column in loop(0, columns):
             listed = Local(simd.as_value(0))
             for row, left in patches.vectors(rows, x, ragged):
                 doubts = load(self.doubts + row, self.lanes)
-                needs = self.needs + row * self.width + column
-                need = select(doubts == 0, gather(needs, self.width, self.lanes, rows - row), 0)
-                sums, short = [Local(zero) for _ in range(taps)], Local(need > 0)
+                need, unproved = (
+                    gather(each + row * self.width + column, self.width, self.lanes, rows - row)
+                    for each in (self.needs, self.unproved)
+                )
+                unproved = select(doubts == 0, unproved.view("i4"), 0)
+                sums = [Local(select(unproved & 1 << tap != 0, 0, need)) for tap in range(taps)]
+                short = Local(unproved != 0)
                 tried = Local(simd.as_value(0))
 
                 def goes_on(short: Local = short, tried: Local = tried) -> Value:
@@ -158,7 +167,7 @@ class Guard:
         return self.kept[k * self.width + column].view("i4")
 
     def _rank(self, columns: Value) -> None:
-        """A tournament, which leaves the winner first, and then the losers of each earlier round."""
+        """A tournament, which leaves the winner first, then the losers of each earlier round."""
         left = Local(self.count)
         with simd.repeat(lambda: left.value > 1):
             half = (left.value + 1) // 2
@@ -181,5 +190,5 @@ class Guard:
 
 
 def _squares(pixels: Square) -> Value:
-    rows = [functools.reduce(lambda sum, x: fma(x, x, sum), rest, a * a) for a, *rest in pixels]
+    rows = [functools.reduce(lambda total, x: fma(x, x, total), rest, a * a) for a, *rest in pixels]
     return functools.reduce(Value.__add__, rows)

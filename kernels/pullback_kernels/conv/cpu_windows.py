@@ -12,7 +12,6 @@ largest shortfall, with each output's level a fixed share of its heaviest input'
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
@@ -29,36 +28,56 @@ LEVEL = 1 / 16
 # Roundings of mixed signs go by the patch's root sum of squares, and by the root of their number.
 # The bound on a·b / t must be this share of that.
 ROOT_SHARE = 1 / 16
+# With a light tap, a window often does come down to that bound. So the share grows with the ratio
+# of an output's heaviest tap to its lightest, beyond this.
+TAP_RATIO = 3
+# With weights of one sign the sums that are rounded are larger, and it grows by up to this.
+SIGN_GROWTH = 4
 # Where terms share a sign, they go by the patch's sum, of which Σa must be this share.
 SUM_SHARE = 1 / 10
-# More than a window's squares can lose by underflow.
+# More than a window's squares can lose by underflow, times any shortfall.
 LOST_SQUARES = 1e-33
 # With weights in this range, nothing that passes overflows, or loses digits by underflow.
-LIGHTEST, HEAVIEST = 1e-18, 1e12
+LIGHTEST, HEAVIEST = 1e-15, 1e12
 
 
-def shortfall(weights: Pointer, taps: int, tap_step: Value, inputs: Value, step: Value) -> Value:
-    """For a vector of outputs. It is infinite for weights out of range, or not finite."""
+def unevenness(
+    weights: Pointer, taps: int, tap_step: Value, inputs: Value, step: Value
+) -> tuple[Value, Value]:
+    """For a vector of outputs: the shortfall, and what the root share grows by.
+
+    The shortfall is infinite for weights that are out of range, or not finite.
+    """
     lanes = host.lanes(weights.dtype.itemsize)
     zero = simd.constant(0, weights.dtype, lanes)
 
-    def sizes(k: Value) -> list[Value]:
-        return [abs(load(weights + k * step + tap_step * tap, lanes)) for tap in range(taps)]
+    def of_input(k: Value) -> list[Value]:
+        return [load(weights + k * step + tap_step * tap, lanes) for tap in range(taps)]
 
-    heaviest, total = Local(zero), Local(zero)
+    heaviest, signed, total = Local(zero), Local(zero), Local(zero)
+    by_tap = [Local(zero) for _ in range(taps)]
     for k in loop(0, inputs):
-        heaviest.value = simd.maximum(heaviest.value, _total(sizes(k)))
+        signed.value += _total(of_input(k))
+        own = [abs(weight) for weight in of_input(k)]
+        heaviest.value = simd.maximum(heaviest.value, _total(own))
+        for tap, size in zip(by_tap, own, strict=True):
+            tap.value += size
     scale = taps / LEVEL / heaviest.value
     for k in loop(0, inputs):
-        gaps = [patches.larger(fma(size, -scale, 1), zero) for size in sizes(k)]
+        gaps = [patches.larger(fma(abs(weight), -scale, 1), zero) for weight in of_input(k)]
         total.value += _total([gap * gap for gap in gaps])
     in_range = (heaviest.value >= taps * LIGHTEST) & (heaviest.value <= taps * HEAVIEST)
-    return select(heaviest.value == 0, zero, select(in_range, total.value, math.inf))
+    sizes = [tap.value for tap in by_tap]
+    ratio = functools.reduce(patches.larger, sizes) / functools.reduce(patches.smaller, sizes)
+    growths = ratio / TAP_RATIO, abs(signed.value) / _total(sizes) * SIGN_GROWTH, zero + 1
+    growth = functools.reduce(patches.larger, growths)  # which drops the NaNs of a blank output
+    return select(heaviest.value == 0, zero, select(in_range, total.value, math.inf)), growth
 
 
 def large_enough(
-    table: Pointer, like: Pointer, taps: Pair, channels: Value, ragged: bool, shortfall: Value
-) -> Value:
+    table: Pointer, like: Pointer, taps: Pair, channels: Value, ragged: bool, shortfall: Value,
+    growth: Value,
+) -> Value:  # fmt: skip
     """A lane for each window of the pixels in the table, by rows. None, if one is not finite."""
     lanes = host.lanes(like.dtype.itemsize)
     zero = simd.constant(0, like.dtype, lanes)
@@ -76,8 +95,8 @@ def large_enough(
     squares, patch_squares = _windows(pixel_squares, taps[0])
 
     roundings = (channels + 32).astype(like.dtype)
-    rounding = (patch_squares * roundings).intrinsic("sqrt") * ROOT_SHARE
-    misplaced = ((squares + LOST_SQUARES) * (shortfall + 1e-3)).intrinsic("sqrt")
+    rounding = (patch_squares * roundings).intrinsic("sqrt") * (growth * ROOT_SHARE)
+    misplaced = fma(squares, shortfall, LOST_SQUARES).intrinsic("sqrt")
     even = (sums - misplaced >= rounding) & (sums >= patch_sum * SUM_SHARE)
     return even | ((patch_sum == 0) & (shortfall < math.inf))
 
@@ -87,7 +106,7 @@ def _total(values: Sequence[Value]) -> Value:
 
 
 def _runs(values: Sequence[Value], length: int) -> list[Value]:
-    """The sums of `length` neighbours. Each two share all but an end, which LLVM sees."""
+    """The sums of `length` neighbours, in an order that lets each two share all but an end."""
     count = len(values) - length + 1
     return [
         _total(values[i : i + length - 1]) + values[i + length - 1]
@@ -100,7 +119,7 @@ def _runs(values: Sequence[Value], length: int) -> list[Value]:
 def _windows(rows: Square, taps: int) -> tuple[Value, Value]:
     """The sum of each window, and of the four at the corners, which cover the patch."""
     square = list(zip(*(_runs(column, taps) for column in zip(*rows, strict=True)), strict=True))
-    flat: list[Any] = [window for row in square for window in row]
+    flat = [window for row in square for window in row]
     corners = [0, len(square[0]) - 1, len(flat) - len(square[0]), len(flat) - 1]
     sums = _lane_sums(flat + flat[-1:] * (WINDOWS - len(flat)))
     return sums, simd.lane_sum(simd.shuffle(sums, sums, corners))

@@ -3,8 +3,8 @@
 One launch transforms the filters into packed panels. In the next, a task transforms a few patches,
 multiplies them by each panel at each of the 36 points, and transforms the products back, all within
 its second-level cache. The transforms spread rounding, and any infinity or NaN, over the whole
-patch. So each pixel whose window is too small for that (`cpu_windows`) is a plain sum instead, and a
-patch with many such pixels is not transformed at all.
+patch. So each pixel whose window is too small for that (`cpu_windows`) is a plain sum instead, and
+a patch with many such pixels is not transformed at all.
 """
 
 import functools
@@ -84,13 +84,13 @@ def convolve(
     plan, offsets = _plan(x.dtype, len(x) * grid.rows * grid.columns, x.shape[3], y.shape[3])
     panels = workspace((plan.panels, POINTS, plan.panel_pitch), x.dtype)
     plain = workspace((plan.panels, taps[0] * taps[1], plan.panel_pitch), x.dtype)
-    shortfalls = workspace((plan.panels, plan.width), x.dtype)
+    unevenness = workspace((2, plan.panels, plan.width), x.dtype)
     strips = -(-x.shape[3] // STRIP)
     _filters(taps)(plan.panels * strips, plan, source, target, layout, w, plain, panels)
-    _shortfalls(taps[0] * taps[1])(plan.panels, plan, source, plain, shortfalls)
+    _unevenness(taps[0] * taps[1])(plan.panels, plan, source, plain, unevenness)
     _kernel(taps, bool(x.shape[3] % host.lanes(x.itemsize)))(
         -(-plan.patches // plan.block) * plan.parts,
-        *(plan, grid, source, target, offsets, x, plain, panels, shortfalls),
+        *(plan, grid, source, target, offsets, x, plain, panels, unevenness),
         *(int(bias is not None), y if bias is None else bias, y),
         *(then.native() if then else (0, [])),
     )
@@ -129,7 +129,11 @@ def _plan(dtype: np.dtype[Any], count: int, inputs: int, outputs: int) -> tuple[
     )
     needed = POINTS * (plan.input_pitch + plan.product_pitch) + padded
     assert block <= MOST_PATCHES
-    assert 8 * (TABLE + MOST_PATCHES + PlainPixels.words(MOST_PATCHES * WINDOWS)) + needed * dtype.itemsize <= pool.SCRATCH_BYTES
+    assert (
+        8 * (TABLE + MOST_PATCHES + PlainPixels.words(MOST_PATCHES * WINDOWS))
+        + needed * dtype.itemsize
+        <= pool.SCRATCH_BYTES
+    )
     rows = np.arange(cpu_tile.MOST_ROWS)
     return plan, np.concatenate([rows * padded, rows * width, np.arange(inputs)], dtype=np.int64)
 
@@ -168,21 +172,30 @@ def _filters(taps: Pair) -> EmittedKernel:
 
 
 @functools.cache
-def _shortfalls(taps: int) -> EmittedKernel:
-    def winograd_shortfalls(
+def _unevenness(taps: int) -> EmittedKernel:
+    def winograd_unevenness(
         panel: Value, scratch: Pointer, plan: Any, source: Any, plain: Pointer, out: Pointer
     ) -> None:
         for j in loop(0, plan.width, host.lanes(plain.dtype.itemsize)):
             weights = plain + panel * taps * plan.panel_pitch + j
-            found = windows.shortfall(weights, taps, plan.panel_pitch, source.channels, plan.width)
-            store(out + panel * plan.width + j, found)
+            found = windows.unevenness(weights, taps, plan.panel_pitch, source.channels, plan.width)
+            for i, each in enumerate(found):
+                store(out + (plan.panels * i + panel) * plan.width + j, each)
 
-    return EmittedKernel(winograd_shortfalls, taps)
+    return EmittedKernel(winograd_unevenness, taps)
 
 
 @functools.cache
 def _kernel(taps: Pair, ragged: bool) -> EmittedKernel:
     return EmittedKernel(functools.partial(_Task, taps, ragged), (taps, ragged), "winograd")
+
+
+def _largest(values: Pointer, count: Value) -> Value:
+    lanes = host.lanes(values.dtype.itemsize)
+    largest = Local(load(values, lanes))
+    for i in loop(lanes, count, lanes):
+        largest.value = patches.larger(largest.value, load(values + i, lanes))
+    return simd.across_lanes(patches.larger, largest.value)
 
 
 class _Task:
@@ -192,7 +205,7 @@ class _Task:
     def __init__(
         self, taps: Pair, ragged: bool, task: Value, scratch: Pointer, plan: Any, grid: Any,
         source: Any, target: Any, offsets: Pointer, x: Pointer, plain: Pointer, panels: Pointer,
-        shortfalls: Pointer, has_bias: Value, bias: Pointer, y: Pointer, epilogue: Value,
+        unevenness: Pointer, has_bias: Value, bias: Pointer, y: Pointer, epilogue: Value,
         words: Pointer,
     ) -> None:  # fmt: skip
         self.taps, self.plan, self.grid, self.source, self.target = taps, plan, grid, source, target
@@ -207,15 +220,13 @@ class _Task:
         self.patches = Local(simd.as_value(0))
         self.plain = PlainPixels(self.transformed + MOST_PATCHES, MOST_PATCHES * WINDOWS, taps)
 
-        largest = Local(load(shortfalls, self.lanes))
-        for j in loop(0, plan.panels * plan.width, self.lanes):
-            largest.value = patches.larger(largest.value, load(shortfalls + j, self.lanes))
-        shortfall = simd.across_lanes(patches.larger, largest.value)
+        outputs = plan.panels * plan.width
+        self.unevenness = [_largest(unevenness + outputs * i, outputs) for i in range(2)]
 
         first, part = task // plan.parts * plan.block, task % plan.parts
         count = minimum(plan.block, plan.patches - first)
         for i in loop(0, count):
-            self.take(first + i, shortfall)
+            self.take(first + i)
         rows = self.fill_last_tile()
         start, stop = (plan.panels * (part + i) // plan.parts for i in (0, 1))
         for panel in loop(start, stop):
@@ -231,13 +242,15 @@ class _Task:
             for i in loop(0, count):
                 self.finish(Patch(first + i, grid, target), *columns, epilogue, words)
 
-    def take(self, number: Value, shortfall: Value) -> None:
+    def take(self, number: Value) -> None:
         """Transforms a patch, or lists its pixels for plain sums, or some of each."""
         plan, taps, channels = self.plan, self.taps, self.source.channels
         height, width = (SIDE + 1 - each for each in taps)
         source = Patch(number, self.grid, self.source)
         source.list_pixels(self.x, self.zeros, self.table)
-        large = windows.large_enough(self.table, self.x, taps, channels, self.ragged, shortfall)
+        large = windows.large_enough(
+            self.table, self.x, taps, channels, self.ragged, *self.unevenness
+        )
         patch, each = Patch(number, self.grid, self.target), simd.lane_numbers(WINDOWS)
         wanted = patches.bits((each < height * width) & patch.has(each // width, each % width))
         passed = patches.bits(large) & wanted

@@ -2,9 +2,9 @@
 
 A task takes a block of inputs, a panel of outputs and a range of patches. It transforms a few
 patches of the image and of the gradient at a time, and sums their products at each of the 36 points
-in its second-level cache. At the end it transforms those sums to taps. That spreads rounding, and any
-infinity or NaN, from tap to tap. So an input with a tap whose own terms may be too small for that
-(`cpu_taps`) is computed again as a plain sum.
+in its second-level cache. At the end it transforms those sums to taps. That spreads rounding, and
+any infinity or NaN, from tap to tap. So an input with a tap whose own terms may be too small for
+that (`cpu_taps`) is computed again as a plain sum.
 """
 
 import functools
@@ -139,7 +139,9 @@ class _Task:
         self.first, self.end = (plan.patches * (partial + i) // plan.partials for i in (0, 1))
 
         spare = recast(self.zeros + plan.block + plan.width, offsets)
-        self.guard = Guard(spare, x, taps, plan.block, plan.width, self.first, self.end - self.first)
+        self.guard = Guard(
+            spare, x, taps, plan.block, plan.width, self.first, self.end - self.first
+        )
 
         rounds = (self.end - self.first + plan.depth - 1) // plan.depth
         depth = (self.end - self.first + rounds - 1) // rounds
@@ -151,7 +153,7 @@ class _Task:
             self.multiply(tile, count, start > self.first)
         self.tap_step = source.channels * target.channels
         self.dw = dw + partial * taps[0] * taps[1] * self.tap_step + row * target.channels + column
-        self.guard.take_roots(self.rows, self.columns)
+        self.guard.sum_up(self.rows, self.columns)
         self.write()
         self.guard.try_terms(self.x, self.zeros, grid, source, self.rows, self.columns, ragged)
         plain = PlainTaps(spare + Guard.words(plan.block, plan.width), x, taps, plan, tile)
