@@ -69,9 +69,10 @@ def unevenness(
     in_range = (heaviest.value >= taps * LIGHTEST) & (heaviest.value <= taps * HEAVIEST)
     sizes = [tap.value for tap in by_tap]
     ratio = functools.reduce(patches.larger, sizes) / functools.reduce(patches.smaller, sizes)
-    growths = ratio / TAP_RATIO, abs(signed.value) / _total(sizes) * SIGN_GROWTH, zero + 1
-    growth = functools.reduce(patches.larger, growths)  # which drops the NaNs of a blank output
-    return select(heaviest.value == 0, zero, select(in_range, total.value, math.inf)), growth
+    growths = ratio / TAP_RATIO, abs(signed.value) / _total(sizes) * SIGN_GROWTH
+    first, second = (patches.larger(each, zero + 1) for each in growths)  # 1 for a blank output
+    shortfall = select(heaviest.value == 0, zero, select(in_range, total.value, math.inf))
+    return shortfall, first * second
 
 
 def large_enough(
