@@ -10,6 +10,7 @@ sum.
 import functools
 import itertools
 import math
+import operator
 from typing import Any
 
 from pullback_kernels.conv import cpu_patches as patches
@@ -95,7 +96,7 @@ class Guard:
 
     def _note_bits(self, pixels: Square, bits: Pointer) -> None:
         every = (x.view("i4") for x in itertools.chain([load(bits, self.lanes)], *pixels))
-        store(bits, functools.reduce(Value.__or__, every).view("f4"))
+        store(bits, functools.reduce(operator.or_, every).view("f4"))
 
     def sum_up(self, rows: Value, columns: Value) -> None:
         """Once every patch is seen. The squares become each channel's factor of the need."""
@@ -123,7 +124,7 @@ class Guard:
         unproved = [select(size < need, 1 << tap, none) for tap, size in enumerate(sizes)]
         pair = row * self.width + column
         store(self.needs + pair, need)
-        store(self.unproved + pair, functools.reduce(Value.__or__, unproved).view("f4"))
+        store(self.unproved + pair, functools.reduce(operator.or_, unproved).view("f4"))
         with when(~patches.is_finite([sizes, [need]])):
             self.doubts[row] = 1
 
