@@ -2,8 +2,9 @@
 
 A task takes a block of inputs, a panel of outputs and a range of patches. It transforms a few
 patches of the image and of the gradient at a time, and sums their products at each of the 36 points
-in its second-level cache. At the end it transforms those sums to taps. Any that are not finite are
-computed again by the definition.
+in its second-level cache. At the end it transforms those sums to taps. That spreads rounding, and
+any infinity or NaN, from tap to tap. So an input with a tap whose own terms may be too small for
+that (`cpu_taps`) is computed again as a plain sum.
 """
 
 import functools
@@ -16,17 +17,19 @@ from numpy.typing import NDArray
 from pullback_kernels.conv import cpu_patches as patches
 from pullback_kernels.conv import cpu_transforms as transforms
 from pullback_kernels.conv.cpu_patches import POINTS, TABLE, Image, Patch
-from pullback_kernels.conv.cpu_transforms import PATCH, SIDE, Square
+from pullback_kernels.conv.cpu_plain import PlainTaps
+from pullback_kernels.conv.cpu_taps import MOST_PATCHES, Guard
+from pullback_kernels.conv.cpu_transforms import PATCH, SIDE
 from pullback_kernels.conv.cpu_winograd import patches_of
 from pullback_kernels.matmul import cpu_tile
 from pullback_kernels.matmul.cpu_packing import fill
 from pullback_kernels.reduce import cpu as reduce
-from pullback_kernels.runtime.cpu import host, pool, simd
+from pullback_kernels.runtime.cpu import host, pool
 from pullback_kernels.runtime.cpu.kernel import EmittedKernel
 from pullback_kernels.runtime.cpu.launches import workspace
-from pullback_kernels.runtime.cpu.pointers import Pointer, address_of, load, recast, store
+from pullback_kernels.runtime.cpu.pointers import Pointer, address_of, recast, store
 from pullback_kernels.runtime.cpu.pool import call_address
-from pullback_kernels.runtime.cpu.simd import Local, Value, loop, minimum, select, when
+from pullback_kernels.runtime.cpu.simd import Value, loop, minimum, select, when
 from pullback_kernels.window import Pair
 
 Array = NDArray[Any]
@@ -34,8 +37,6 @@ Array = NDArray[Any]
 MOST_BLOCK = 64
 # Patches are transformed this many at a time.
 DEPTH = 24
-# A longer sum would round more than the direct kernel's does.
-MOST_PATCHES = 1024
 TASKS_PER_THREAD = 2
 
 
@@ -96,7 +97,8 @@ def _plan(dtype: np.dtype[Any], count: int, inputs: int, outputs: int) -> tuple[
         ),
     )
     needed = POINTS * (plan.input_pitch + plan.output_pitch + plan.sum_pitch) + block + width
-    assert 8 * TABLE + needed * dtype.itemsize <= pool.SCRATCH_BYTES
+    words = TABLE + Guard.words(block, width) + PlainTaps.words(block, width)
+    assert 8 * words + needed * dtype.itemsize <= pool.SCRATCH_BYTES
     rows = np.arange(cpu_tile.MOST_ROWS)
     return plan, np.concatenate([rows, rows * width, np.arange(DEPTH) * block], dtype=np.int64)
 
@@ -109,7 +111,8 @@ def _kernel(taps: Pair, ragged: bool) -> EmittedKernel:
 
 
 class _Task:
-    """Emits the kernel. Its scratch holds a table of pixels, two sets of points, sums, zeros."""
+    """Emits the kernel. Its scratch holds a table of pixels, two sets of points, sums, zeros, and
+    what the guard and the plain sums need."""
 
     def __init__(
         self, taps: Pair, ragged: bool, task: Value, scratch: Pointer, plan: Any, grid: Any,
@@ -135,6 +138,11 @@ class _Task:
         self.columns = minimum(plan.width, target.channels - column)
         self.first, self.end = (plan.patches * (partial + i) // plan.partials for i in (0, 1))
 
+        spare = recast(self.zeros + plan.block + plan.width, offsets)
+        self.guard = Guard(
+            spare, x, taps, plan.block, plan.width, self.first, self.end - self.first
+        )
+
         rounds = (self.end - self.first + plan.depth - 1) // plan.depth
         depth = (self.end - self.first + rounds - 1) // rounds
         tile = select(panel == plan.panels - 1, plan.last_tile, plan.tile)
@@ -143,8 +151,17 @@ class _Task:
             for i in loop(0, count):
                 self.transform(start + i, i)
             self.multiply(tile, count, start > self.first)
-        size = source.channels * target.channels
-        self.write(dw + partial * taps[0] * taps[1] * size + row * target.channels + column, size)
+        self.tap_step = source.channels * target.channels
+        self.dw = dw + partial * taps[0] * taps[1] * self.tap_step + row * target.channels + column
+        self.guard.sum_up(self.rows, self.columns)
+        self.write()
+        self.guard.try_terms(self.x, self.zeros, grid, source, self.rows, self.columns, ragged)
+        plain = PlainTaps(spare + Guard.words(plan.block, plan.width), x, taps, plan, tile)
+        for i in loop(0, self.rows):
+            with when(self.guard.doubts[i] != 0):
+                plain.add_row(i)
+        with when(plain.count.value > 0):
+            self.sum_plainly(plain)
 
     def transform(self, number: Value, place: Value) -> None:
         plan, (down, across) = self.plan, (transforms.spread(SIDE + 1 - n) for n in self.taps)
@@ -152,13 +169,14 @@ class _Task:
         patches.transform_pixels(
             self.table, (PATCH, PATCH), self.rows, self.ragged,
             self.inputs + place * plan.block, plan.input_pitch,
-            SIDE + 1 - self.taps[1], self.source.channels,
+            SIDE + 1 - self.taps[1], self.source.channels, self.guard.see_inputs,
         )  # fmt: skip
         Patch(number, self.grid, self.target).list_pixels(self.dy, self.zeros, self.table)
         patches.transform_pixels(
             self.table, (down, across), self.columns, self.ragged,
             self.outputs + place * plan.width, plan.output_pitch,
             SIDE + 1 - self.taps[1], self.target.channels,
+            functools.partial(self.guard.see_slopes, number),
         )  # fmt: skip
 
     def multiply(self, tile: Value, depth: Value, adds: Value) -> None:
@@ -173,37 +191,32 @@ class _Task:
                     select(adds, address_of(sums), 0), self.offsets + most,
                 )  # fmt: skip
 
-    def write(self, dw: Pointer, tap_step: Value) -> None:
+    def write(self) -> None:
         matrices = [transforms.filter_matrix(each) for each in self.taps]
-
-        def store_taps(results: Square, target: Pointer, count: Value) -> None:
-            for tap, result in enumerate(itertools.chain(*results)):
-                store(target + tap_step * tap, result, count)
-
         for row in loop(0, self.rows):
             for j in loop(0, self.columns, self.lanes):
                 points = patches.load_points(
                     self.sums + row * self.plan.width + j, self.plan.sum_pitch
                 )
                 results = transforms.from_points(matrices, points)
-                target = dw + row * self.target.channels + j
-                store_taps(results, target, self.columns - j)
-                with when(~patches.is_finite(results)):
-                    store_taps(self.by_definition(row, j), target, self.columns - j)
+                self.store(row, j, [*itertools.chain(*results)])
+                self.guard.see_results(row, j, results)
 
-    def by_definition(self, row: Value, column: Value) -> Square:
-        zero = simd.constant(0, self.x.dtype, self.lanes)
-        sums = [[Local(zero) for _ in range(self.taps[1])] for _ in range(self.taps[0])]
+    def store(self, row: Value, column: Value, results: list[Value]) -> None:
+        target = self.dw + row * self.target.channels + column
+        for tap, result in enumerate(results):
+            store(target + self.tap_step * tap, result, self.columns - column)
+
+    def sum_plainly(self, plain: PlainTaps) -> None:
+        grid, image, channels = self.grid, self.target, (self.rows, self.columns)
+        plain.start()
         for number in loop(self.first, self.end):
-            Patch(number, self.grid, self.source).list_pixels(self.x, self.zeros, self.table)
-            patch = Patch(number, self.grid, self.target)
-            for down in loop(0, minimum(self.grid.row_step, self.target.height - patch.top)):
-                for across in loop(
-                    0, minimum(self.grid.column_step, self.target.width - patch.left)
-                ):
-                    start = self.dy + patch.offset(down, across) + column
-                    slopes = load(start, self.lanes, self.columns - column)
-                    for i, j in itertools.product(*map(range, self.taps)):
-                        given = patches.pixel(self.table, down + i, across + j, self.x)[row]
-                        sums[i][j].value = simd.fma(given, slopes, sums[i][j].value)
-        return [[each.value for each in line] for line in sums]
+            source, patch = Patch(number, grid, self.source), Patch(number, grid, image)
+            for down in loop(0, minimum(grid.row_step, image.height - patch.top)):
+                for across in loop(0, minimum(grid.column_step, image.width - patch.left)):
+                    slopes = self.dy + patch.offset(down, across)
+                    plain.add_pixel(self.x, source, down, across, slopes, channels, self.ragged)
+        plain.multiply()
+        for i in loop(0, plain.count.value):
+            for j in loop(0, self.columns, self.lanes):
+                self.store(plain.rows[i], j, plain.results(plain.rows[i], j))
