@@ -41,6 +41,8 @@ from pullback_kernels.runtime.cuda.launch import COMPILER_OPTIONS
 from pullback_kernels.runtime.cuda.mma import FORMATS
 
 ARCHITECTURES = (75, 80, 86, 89, 90, 120)
+# A spill costs only speed. The tiles are sized for these, so there it is a regression.
+TUNED_FOR = (80, 86, 89, 90)
 NVRTC_PACKAGES = {12: "nvidia-cuda-nvrtc-cu12", 13: "nvidia-cuda-nvrtc"}
 SAMPLED = 4
 DTYPES = ("float32", "float64")
@@ -194,7 +196,7 @@ def _problems(job: Job) -> list[str]:
     return [
         f"{function} spills registers ({stores} bytes stored, {loads} loaded)"
         for function, stores, loads in report
-        if int(stores) or int(loads)
+        if (int(stores) or int(loads)) and job.target.architecture in TUNED_FOR
     ]
 
 
@@ -218,6 +220,8 @@ def compile_with_nvrtc(code: str, target: Target) -> tuple[bool, str]:
 @functools.cache
 def load_nvrtc(cuda: int) -> ctypes.CDLL:
     files = importlib.metadata.files(NVRTC_PACKAGES[cuda]) or []
+    # NVRTC opens its builtins by name, and the wheel's folder is on no search path.
+    ctypes.CDLL(str(next(f for f in files if f.name.startswith("libnvrtc-builtins.so")).locate()))
     return ctypes.CDLL(str(next(f for f in files if f.name == f"libnvrtc.so.{cuda}").locate()))
 
 
