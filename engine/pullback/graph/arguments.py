@@ -15,7 +15,7 @@ from pullback.core.sparse import SparseRows
 from pullback.core.tensor import Operand, Tensor
 from pullback.core.variable import Variable
 from pullback.core.weak import WeakFloat
-from pullback.graph.guards import exactly, fields_of
+from pullback.graph.dependencies import exactly, fields_of
 
 _STATIC_TYPES = frozenset({int, bool, str, bytes, type(None)})
 _MAX_DEPTH = 12

@@ -19,7 +19,8 @@ from pullback.graph import arguments
 from pullback.graph.body import Value
 from pullback.graph.caller import Caller, StandIn, numbers_in
 from pullback.graph.compiled import Compiled
-from pullback.graph.guards import Guards, Place
+from pullback.graph.dependencies import Place
+from pullback.graph.guards import Guards
 from pullback.graph.interludes import Interlude, PartedStage
 from pullback.graph.program import Program
 from pullback.graph.same_arrays import SameArrays
