@@ -19,7 +19,8 @@ from pullback_kernels.pool import cuda as pool
 from pullback_kernels.random import cuda as random
 from pullback_kernels.reduce import cuda as reduce
 from pullback_kernels.runtime import sim
-from pullback_kernels.runtime.cuda import CudaKernel, gpu
+from pullback_kernels.runtime.cuda import CudaKernel
+from pullback_kernels.runtime.cuda.launch import COMPILER_OPTIONS
 from pullback_kernels.softmax import cuda as softmax
 from pullback_kernels.softmax import reference as softmax_reference
 
@@ -241,7 +242,7 @@ def test_the_compiler_keeps_packs_whole(kernel, wide):
         _, program = nvrtc.nvrtcCreateProgram(kernel.program().code.encode(), b"k.cu", 0, [], [])
     except RuntimeError:
         pytest.skip("needs NVRTC")
-    options = [option.encode() for option in (*gpu.COMPILER_OPTIONS, "-arch=compute_90")]
+    options = [option.encode() for option in (*COMPILER_OPTIONS, "-arch=compute_90")]
     nvrtc.nvrtcCompileProgram(program, len(options), options)
     ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
     nvrtc.nvrtcGetPTX(program, ptx)

@@ -18,7 +18,8 @@ def scatter_add(device, values, *indices, shape):
     device, kernels = find(device)
     out = device.from_host(np.full(shape, np.nan, values.dtype))
     inputs = (device.from_host(np.asarray(x)) for x in (values, *indices))
-    kernels.scatter_add(*inputs, out, shape=shape)
+    with device.active():
+        kernels.scatter_add(*inputs, out, shape=shape)
     return device.to_host(out)
 
 
@@ -40,7 +41,8 @@ def test_sums_and_lookups_are_those_of_numpy(device, indices, shape):
     device, kernels = find(device)
     for x in device.from_host(expected), device.from_host(expected.T).T:
         out = device.empty(values.shape, values.dtype)
-        kernels.gather(x, *map(device.from_host, indices), out)
+        with device.active():
+            kernels.gather(x, *map(device.from_host, indices), out)
         np.testing.assert_array_equal(device.to_host(out), expected[*indices])
 
 
