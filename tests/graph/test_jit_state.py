@@ -334,3 +334,16 @@ def test_a_number_in_a_loop_over_halves(run):
 
     clock, _, total = run(f)(pb.ones(1000, "float16"))
     assert (clock.item(), total.dtype) == (pytest.approx(1, rel=1e-4), pb.float16)
+
+
+def test_a_named_tuple_is_watched_as_far_as_it_is_read():
+    Setup = collections.namedtuple("Setup", ["gain", "data"])
+    setup, traces = Setup(np.ones(()), np.ones(3)), []
+    by_field = pb.jit(lambda x: traces.append(0) or x * setup.gain)
+    whole = pb.jit(lambda x: x * sum(part.sum() for part in setup))
+    x = pb.ones(())
+    by_field(x), whole(x)
+    setup.data[0] = 2
+    assert (by_field(x).item(), whole(x).item(), len(traces)) == (1, 5, 1)
+    setup.gain[...] = 3
+    assert by_field(x).item() == 3

@@ -14,8 +14,8 @@ class Names(NamedTuple):
     globals: set[str]
     attributes: set[str]
     modules: set[str]
-    # The globals, closed-over names and attributes with a use other than `name["key"]` or
-    # `name.get("key")`, and the names and keys of those two.
+    # The globals, closed-over names and attributes with a use other than `name["key"]`,
+    # `name.get("key")` or `name.key`, and the names and keys of those. The last has the key ".key".
     whole: set[str]
     keys: set[tuple[str, str]]
 
@@ -50,6 +50,8 @@ def _key_taken(after: list[dis.Instruction]) -> str | None:
             return key
         case [("LOAD_METHOD" | "LOAD_ATTR", "get"), ("LOAD_CONST", str(key)), (then, _)]:
             return key if then in ("PRECALL", "CALL", "LOAD_CONST") else None
+        case [("LOAD_METHOD" | "LOAD_ATTR", attribute), *_]:
+            return f".{attribute}"
     return None
 
 

@@ -110,11 +110,11 @@ class _Search:
     def __init__(self, f: Callable[..., Any], arguments: Iterable[tuple[str, Any]]) -> None:
         self.places: list[Place] = []
         self._names: set[str] = set()
-        # The names that are used otherwise than as `name["key"]`, and the keys of those uses.
+        # The names that are used otherwise than with a fixed key, and the keys of those uses.
         self._used_whole: set[str] = set()
         self._keys: dict[str, set[str]] = defaultdict(set)
-        # Each dict that such a name holds, its path, whether it is state, and the keys looked up.
-        self._dicts: list[tuple[dict[Any, Any], str, bool, set[Any]]] = []
+        # Each dict or named tuple with such a name, its path, whether it is state, and keys seen.
+        self._dicts: list[tuple[Any, str, bool, set[Any]]] = []
         self._seen: dict[object, Any] = {}
         # Each object whose attributes count, its path, and the names that were looked up on it.
         self._objects: list[tuple[Any, str, set[str]]] = []
@@ -139,7 +139,8 @@ class _Search:
         """`is_state` holds for arguments and attributes, and not for what is only closed over."""
         if isinstance(value, (*_PLAIN, Variable)) or value is _ABSENT or id(value) in self._seen:
             return
-        if type(value) is dict and path.rpartition(".")[2] in self._keys:
+        has_keys = type(value) is dict or (isinstance(value, tuple) and hasattr(value, "_fields"))
+        if has_keys and path.rpartition(".")[2] in self._keys:
             if (seen := (id(value), "as", path.rpartition(".")[2])) not in self._seen:
                 self._seen[seen] = value
                 self._dicts.append((value, path, is_state, set()))
@@ -227,21 +228,24 @@ class _Search:
                 )
             self._waiting.append((items[key], inner, is_state))
 
-    def _look_up_keys(
-        self, items: dict[Any, Any], path: str, is_state: bool, done: set[Any]
-    ) -> None:
-        """So that a key which the function never reads, such as a count of steps, may change."""
+    def _look_up_keys(self, items: Any, path: str, is_state: bool, done: set[Any]) -> None:
+        """So that what the function never reads, such as a count of steps, may change freely."""
         name = path.rpartition(".")[2]
         if None in done:
             return
-        if name in self._used_whole or self._reflects() or _holds_parts(items):
+        keys, is_dict = self._keys[name], type(items) is dict
+        plain = all(key[:1] != "." if is_dict else key[1:] in items._fields for key in keys)
+        if not plain or name in self._used_whole or self._reflects() or _holds_parts(items):
             done.add(None)
             self._visit_items(items, path, is_state)
+            if not is_dict:
+                self._objects.append((items, path, set()))
             return
-        for key in sorted(self._keys[name] - done):
+        for key in sorted(keys - done):
             done.add(key)
-            inner = f"{path}[{key!r}]"
-            self._waiting.append((self._note(dict.get, items, key, inner), inner, is_state))
+            inner = f"{path}[{key!r}]" if is_dict else path + key
+            value = self._note(dict.get, items, key, inner) if is_dict else getattr(items, key[1:])
+            self._waiting.append((value, inner, is_state))
 
     def _reflects(self) -> bool:
         return not self._names.isdisjoint(_REFLECTION)

@@ -239,21 +239,25 @@ class Part:
         if not (staged.written or staged.assignments):
             return program.tensors(program.run(arrays))
         # Once a variable has changed, Ctrl-C waits until all have.
-        with contextlib.ExitStack() as stack:
-            protect = functools.cache(lambda: stack.enter_context(locks.uninterrupted()))
-            outputs = program.run(arrays, given_up, protect)
+        interruptions = locks.Interruptions()
+        try:
+            outputs = program.run(arrays, given_up, interruptions.hold)
             count = len(outputs) - len(staged.written)
-            pairs = zip(staged.written, outputs[count:], strict=True)
-            new = [(variable, variable.device.contiguous(data)) for variable, data in pairs]
             results = program.tensors(outputs[:count])
-            protect()
-            for variable, data in new:
-                if data is variable._value._data:
-                    variable._value._id = new_id()
-                else:
-                    variable._value = variable._value._holding(data)
+            replaced = [
+                (variable, variable._value._holding(variable.device.contiguous(data)))
+                for variable, data in zip(staged.written, outputs[count:], strict=True)
+                if data is not variable._value._data
+            ]
+            interruptions.hold()
+            for variable, value in replaced:
+                variable._value = value
+            for variable in staged.written:
+                variable._value._id = new_id()
             for (setting, owner), assigned in staged.assignments:
                 BOTTOM.write_setting(setting, owner, assigned)
+        finally:
+            interruptions.release()
         return results
 
     def _given_up(self) -> Collection[Value]:

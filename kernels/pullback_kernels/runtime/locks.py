@@ -5,6 +5,7 @@ A fork therefore waits for work that cannot be left half done, and the child fre
 """
 
 import _imp
+import _signal  # type: ignore[import-not-found]
 import contextlib
 import functools
 import importlib
@@ -54,30 +55,41 @@ def awaited_by_fork(lock: Any) -> Any:
     return lock
 
 
+class Interruptions:
+    """From `hold` until `release`, Ctrl-C is put off, unless it is pressed again."""
+
+    _handler: Any = None
+    _put_off: tuple[int, Any] | None = None
+
+    def hold(self) -> None:
+        if self._handler is not None or threading.get_ident() != threading.main_thread().ident:
+            return
+        # Not `signal`, whose conversions to enums would show in the time of a small step.
+        if callable(handler := _signal.getsignal(_signal.SIGINT)):
+            self._handler = handler
+            _signal.signal(_signal.SIGINT, self._note)
+
+    def _note(self, number: int, frame: Any) -> None:
+        first, self._put_off = self._put_off, None if self._put_off else (number, frame)
+        if first:
+            self._handler(*first)
+
+    def release(self) -> None:
+        if self._handler is not None:
+            _signal.signal(_signal.SIGINT, self._handler)
+            if self._put_off:
+                self._handler(*self._put_off)
+
+
 @contextlib.contextmanager
 def uninterrupted() -> Iterator[None]:
     """Puts Ctrl-C off to the end of the block, unless it is pressed again."""
-    import signal
-
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    put_off: list[Any] = []
-
-    def note(number: int, frame: Any) -> None:
-        if put_off:
-            handler(*put_off.pop())
-        else:
-            put_off.append((number, frame))
-
+    interruptions = Interruptions()
     try:
-        signal.signal(signal.SIGINT, note)
+        interruptions.hold()
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
-        if put_off:
-            handler(*put_off.pop())
+        interruptions.release()
 
 
 def _imports_of_other_threads() -> dict[str, Any]:
