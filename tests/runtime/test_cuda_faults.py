@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
+from pullback import devices
 from pullback_kernels.runtime import faults, sim
 from pullback_kernels.runtime.cuda import CudaKernel
 
@@ -69,8 +70,13 @@ def test_a_read_by_another_thread_before_the_launch_does_not_lose_the_fault(gpu_
 
 def test_the_fault_of_a_thread_that_has_ended_is_raised_once(gpu_xp):
     labels = gpu_xp.asarray([3, 12])
+
+    def clamp():
+        with devices.holding(labels).active():
+            BAD_LABEL.clamp(labels, 0, 10)
+
     with ThreadPoolExecutor(1) as other:
-        other.submit(BAD_LABEL.clamp, labels, 0, 10).result()
+        other.submit(clamp).result()
     with pytest.raises(IndexError, match="label 12"):
         faults.raise_pending(labels)
     assert faults.pending(labels) is None
