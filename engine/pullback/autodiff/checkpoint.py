@@ -19,6 +19,7 @@ from pullback.autodiff.capture import Call, Capture
 from pullback.autodiff.custom import CustomRule
 from pullback.autodiff.forward import Forward
 from pullback.autodiff.reverse import as_tensors
+from pullback.autodiff.substitution import Substitution
 from pullback.autodiff.tape import Recorder, gradient_or_zeros
 from pullback.core import interpreter, settings, tree
 from pullback.core.interpreter import Interpreter, Params, Rule, as_tuple, dropped_gradient, top
@@ -247,36 +248,15 @@ class _Attach:
 
     def __call__(self, tensors: Tensors, known: Known) -> Tensors:
         values, inputs = tensors[: self.outputs], tensors[self.outputs :]
-        return top().attach(values, inputs, _Substitution(known).rule(self.rule))
+        return top().attach(values, inputs, _Replayed(known).around(self.rule))
 
 
-class _Substitution(Interpreter):
+class _Replayed(Substitution):
     def __init__(self, known: Known) -> None:
         self.known = known
 
     def of(self, x: Tensor) -> Tensor:
         return self.known.get(x._id, x)
-
-    def rule(self, rule: Rule) -> Rule:
-        known = self.known
-
-        def pull(dys: Any, wanted: Sequence[bool]) -> list[Tensor | None]:
-            with _Substitution(known) as inside:
-                return [g if g is None else inside.of(g._tensor()) for g in rule.pull(dys, wanted)]
-
-        return Rule(rule.name, pull)
-
-    def apply(self, op: Op, inputs: Tensors, params: Params) -> Any:
-        return self.below.apply(op, [*map(self.of, inputs)], params)
-
-    def attach(self, values: Tensors, inputs: Tensors, rule: Rule) -> list[Tensor]:
-        return self.below.attach([*map(self.of, values)], [*map(self.of, inputs)], self.rule(rule))
-
-    def concrete(self, tensor: Tensor, use: str | None) -> Tensor:
-        return self.below.concrete(self.of(tensor), use)
-
-    def follows(self, tensor: Tensor) -> bool:
-        return self.below.follows(self.of(tensor))
 
 
 def _tapes() -> list[Recorder]:

@@ -74,9 +74,7 @@ def _of_traced_numbers(
     """In the dtype that the same lists would get if their numbers were known."""
 
     def example(x: Any) -> Any:
-        if type(x) is not WeakFloat:
-            return x
-        return x.dtype.type(0) if x._is_numpy else 0j if x._kind == "c" else 0.0
+        return x._plain(0) if type(x) is WeakFloat else x
 
     like = asarray(tree.map_leaves(example, lists), dtype, device, beside=beside, name=name)
     return Operand._stack(tree.map_leaves(lambda x: asarray(x, like.dtype, like.device), lists))
@@ -189,7 +187,7 @@ def widened(
     """
     tensors = promoted(name, *args, inexact=inexact, numbers=numbers)
     dtype = tensors[0]._spec.dtype
-    if dtype.itemsize != 2 or not tensors[0]._spec.inexact:
+    if not dtypes.is_half(dtype):
         return tensors, dtype
     are_halves = [getattr(arg, "dtype", None) is dtype for arg in args]
     if only_mixed and all(are_halves):
@@ -207,11 +205,11 @@ def widened(
 
 def narrowed(y: Any, dtype: Dtype) -> Any:
     """A result, or several, of what `widened` gave with this dtype."""
-    if dtype.itemsize != 2:
+    if not dtypes.is_half(dtype):
         return y
     if type(y) is tuple:
         return tuple([narrowed(each, dtype) for each in y])
-    return y.astype(dtype) if y._spec.dtype is dtypes.float32 and KINDS[dtype] == "f" else y
+    return y.astype(dtype) if y._spec.dtype is dtypes.float32 else y
 
 
 def scalar(name: str, value: Any, dtype: Dtype) -> Tensor:

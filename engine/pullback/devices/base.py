@@ -141,7 +141,7 @@ class Device(str, ABC):
         """Waits for Pullback's work on this device, and on a GPU for the current stream's too."""
 
     def contiguous(self, array: Array) -> Array:
-        return array if array.flags.c_contiguous else array.copy(order="C")
+        return array if array.flags.c_contiguous else self.copy_of(array)
 
     def copy_of(self, array: Array) -> Array:
         """A contiguous copy in new memory."""

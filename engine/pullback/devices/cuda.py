@@ -44,9 +44,6 @@ class Cuda(Device):
             raise BufferError(f"__dlpack__: the memory of {self} cannot be shared with the host")
         return request._replace(stream=None).of(self.to_host(array))
 
-    def contiguous(self, array: Array) -> Array:
-        return array if array.flags.c_contiguous else self.copy_of(array)
-
     def fault_flag(self, like: Array) -> Array | None:
         return faults.pending(like)
 

@@ -19,18 +19,17 @@ def with_writes_last(
     Writes whose results nothing reads wait for the last node that may raise. Also gives the
     successors that come no earlier than that node, and so may take the old value's memory.
     """
-    last = _last_to_raise(body.nodes)
+    if (last := _last_to_raise(body.nodes)) < 0:
+        return body, dict(successors)
     read = {value for node in body.nodes for value in node.inputs}
 
     def waits(node: Node) -> bool:
         writes = not successors.keys().isdisjoint(node.outputs)
         return writes and read.isdisjoint(node.outputs) and not _may_raise(node)
 
-    early, raising, late = body.nodes[: max(last, 0)], body.nodes[last:][:1], body.nodes[last + 1 :]
-    if last < 0:
-        return body, dict(successors)
+    early, raising, late = body.nodes[:last], body.nodes[last], body.nodes[last + 1 :]
     first = [node for node in early if not waits(node)]
-    then = [*raising, *filter(waits, early), *late]
+    then = [raising, *filter(waits, early), *late]
     # The built-in ops check before they write.
     safe = {value for node in then for value in node.outputs}
     kept = {new: old for new, old in successors.items() if new in safe}

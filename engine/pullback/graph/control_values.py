@@ -17,7 +17,7 @@ import numpy as np
 from pullback.autodiff.capture import Capture
 from pullback.autodiff.reverse import is_list_of_numbers
 from pullback.core import convert, dtypes, tree
-from pullback.core.dtypes import KINDS, Dtype
+from pullback.core.dtypes import KINDS, Dtype, is_half
 from pullback.core.interpreter import Interpreter, Params, as_tuple, stack, top
 from pullback.core.op import Op
 from pullback.core.tensor import Operand, Tensor
@@ -125,7 +125,7 @@ class Values:
             if dtype is x.dtype and met:
                 # The narrowest, since a wider number would widen that tensor's results.
                 dtype = dtypes.promote(dtype, min(met, key=lambda each: each.itemsize))
-            elif dtype is x.dtype and _is_half(x) and any(i in m.used for m in self._meetings):
+            elif dtype is x.dtype and is_half(dtype) and any(i in m.used for m in self._meetings):
                 dtype = dtypes.float32  # it met nothing, as a clock does, which a half would stop
             elif dtypes.beside(dtype, KINDS[x.dtype], x.dtype) is not dtype:
                 continue
@@ -152,10 +152,6 @@ class Values:
         self.tensors = new
 
 
-def _is_half(x: Tensor) -> bool:
-    return x._spec.inexact and x.dtype.itemsize == 2
-
-
 def _is_number(leaf: Any) -> bool:
     weak = isinstance(leaf, int | float | complex | list | WeakFloat)
     return weak and not isinstance(leaf, np.generic)
@@ -178,7 +174,7 @@ class _Meetings(Interpreter):
         own = [x for x in floats if x._id in self.sources]
         sources = {i for x in own for i in self.sources[x._id]}
         self.used |= sources
-        if op is astype_op and not own and _is_half(inputs[0]):
+        if op is astype_op and not own and is_half(inputs[0].dtype):
             self._halves[result._id] = inputs[0]
         if own and len(own) == len(floats):
             self.sources.update((y._id, sources) for y in as_tuple(result))

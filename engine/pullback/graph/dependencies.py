@@ -295,10 +295,11 @@ def _has_users_attributes(value: Any) -> bool:
     kind = value if isinstance(value, type) else type(value)
     if _package(kind.__module__) not in _NOT_FOLLOWED or kind.__name__ in _NAMESPACES:
         return True
+    if kind is value:
+        return False
     # `dataclasses.make_dataclass` may say that it is from the standard library.
-    configurable = "trainable_variables", "apply_gradients", "__dataclass_fields__"
-    is_ours = _package(kind.__module__) in _OURS
-    return kind is not value and any(hasattr(kind, name) for name in configurable[: 3 - is_ours])
+    is_record = hasattr(kind, "__dataclass_fields__") and _package(kind.__module__) not in _OURS
+    return is_record or _is_module(kind) or hasattr(kind, "apply_gradients")
 
 
 def _is_module(kind: type) -> bool:

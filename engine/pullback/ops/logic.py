@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from pullback.core import convert
-from pullback.core.dtypes import Dtype, bool_, float16
+from pullback.core.dtypes import Dtype, bool_, float16, is_half
 from pullback.core.tensor import Tensor
 from pullback.core.weak import WeakFloat
 from pullback.ops.arithmetic import where
@@ -22,8 +22,8 @@ def _as_stored(x: Any, other: Any) -> Any:
 
     So a half made from 0.1 equals 0.1, and a half of 0 is still less than 1e-8.
     """
-    is_half = type(other) is Tensor and other._spec.inexact and other.dtype.itemsize == 2
-    if not is_half or not (type(x) is float or (type(x) is WeakFloat and x._plain is float)):
+    beside_half = type(other) is Tensor and is_half(other.dtype)
+    if not beside_half or not (type(x) is float or (type(x) is WeakFloat and x._plain is float)):
         return x
     rounding = 2.0**-11 if other.dtype == float16 else 2.0**-8
 
